@@ -1,0 +1,18 @@
+// What a device must do to serve an AttentionPlan. Every argument has been checked by now.
+#pragma once
+
+#include "attention/kernels/batch.h"
+#include "attention/kernels/problem.h"
+#include "pagewarp/attention.h"
+
+namespace pagewarp::attn {
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+  virtual void schedule(const BatchIndex& batch, Visibility hint, Stream stream) = 0;
+  virtual void run(const Problem& problem, Stream stream) = 0;
+  virtual Status take_status(Stream stream) = 0;
+};
+
+}  // namespace pagewarp::attn

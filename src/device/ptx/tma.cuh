@@ -1,0 +1,25 @@
+// The tensor memory accelerator (sm_90): copies of whole boxes that complete on an mbarrier.
+#pragma once
+
+#include "device/ptx/memory.cuh"
+#include "device/types.h"
+
+namespace pagewarp::ptx {
+
+/// `map` is part of the kernel's arguments, here and below.
+PW_INLINE void prefetch_tensor_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+/// Copies the box at these coordinates of a four-axis map, innermost first. The whole box's bytes
+/// are counted on `barrier`, also where it lies outside the array.
+PW_INLINE void tma_load(SharedAddress target, const TensorMap& map, int c0, int c1, int c2, int c3,
+                        SharedAddress barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(target),
+      "l"(&map), "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(barrier)
+      : "memory");
+}
+
+}  // namespace pagewarp::ptx

@@ -1,0 +1,25 @@
+// What kernel choice knows about a GPU. It is plain data, so choices can be tested anywhere.
+#pragma once
+
+namespace pagewarp {
+
+struct DeviceLimits {
+  int arch = 0;          ///< The compute capability that the cubin must load on: 80, 90, 120.
+  int feature_arch = 0;  ///< Whose instructions kernels may use; at most `arch`.
+  bool hopper_kernels = false;  ///< Whether to use the wgmma and TMA kernel set.
+  int sms = 0;
+  int shared_bytes_per_block = 0;  ///< With opt-in.
+  int shared_bytes_per_sm = 0;     ///< Of which each resident block also takes 1024.
+
+  friend bool operator==(const DeviceLimits&, const DeviceLimits&) = default;
+};
+
+/// The limits of a typical GPU of an architecture, for compiling without one. Throws ValueError
+/// for an architecture that is not supported.
+DeviceLimits limits_of_arch(int arch);
+
+/// Applies PAGEWARP_KERNELS as it is set now: unset or "auto", "portable", or "portable:sm_86",
+/// which also takes that architecture's shared memory and instructions where they are less.
+DeviceLimits apply_kernel_set(DeviceLimits limits);
+
+}  // namespace pagewarp
