@@ -1,0 +1,144 @@
+"""The benchmark's cases, as plain data."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import Any, Literal
+
+Requests = tuple[tuple[int, int], ...]  # (queries, keys) of each request
+
+
+@dataclass(frozen=True)
+class AttentionCase:
+    name: str
+    requests: Requests
+    query_heads: int = 32
+    kv_heads: int = 8
+    head_dim: int = 128
+    dtype: str = "bfloat16"
+    page_size: int | None = 16
+    causal: bool = True
+    kernel_set: str | None = None  # A value for PAGEWARP_KERNELS.
+
+    def spec(self) -> dict[str, Any]:
+        """The keywords of a plan whose maxima are this batch."""
+        query_lens = [queries for queries, _ in self.requests]
+        return {
+            "query_heads": self.query_heads,
+            "kv_heads": self.kv_heads,
+            "head_dim": self.head_dim,
+            "dtype": self.dtype,
+            "page_size": self.page_size,
+            "max_requests": len(query_lens),
+            "max_query_tokens": sum(query_lens),
+            "max_query_len": max(query_lens),
+        }
+
+    def flops(self) -> int:
+        """Of the two products, over the visible pairs of query and key."""
+        pairs = sum(
+            queries * keys - (queries * (queries - 1) // 2 if self.causal else 0)
+            for queries, keys in self.requests
+        )
+        return 4 * pairs * self.query_heads * self.head_dim
+
+
+@dataclass(frozen=True)
+class CalibrationCase:
+    """Shows what the card itself can do today."""
+
+    name: str
+    kind: Literal["read", "gemm"]
+
+
+@dataclass(frozen=True)
+class CostCase:
+    """A cost around the kernel, on the batch of an attention case."""
+
+    name: str
+    kind: Literal["cold-start", "warm-start", "run-host", "schedule-host", "schedule-gpu", "cpu"]
+    batch: AttentionCase
+
+
+Case = AttentionCase | CalibrationCase | CostCase
+
+
+def _times(count: int, queries: int, keys: int) -> Requests:
+    return ((queries, keys),) * count
+
+
+_PROMPTS = tuple((tokens, tokens) for tokens in (37, 120, 333, 512, 700, 1111, 2048, 3331))
+
+ATTENTION = {
+    case.name: case
+    for case in (
+        AttentionCase("prefill-paged-4x4k", _times(4, 4096, 4096)),
+        AttentionCase("prefill-paged-16x1k", _times(16, 1024, 1024)),
+        AttentionCase("prefill-page1-4x4k", _times(4, 4096, 4096), page_size=1),
+        AttentionCase("prefill-ragged-8k", _times(1, 8192, 8192), page_size=None),
+        AttentionCase(
+            "prefill-ragged-16k-full", _times(1, 16384, 16384), page_size=None, causal=False
+        ),
+        AttentionCase("prefill-varlen", _PROMPTS),
+        AttentionCase("prefill-chunk", _times(4, 512, 16384)),
+        AttentionCase(
+            "prefill-small",
+            _times(1, 2000, 2000),
+            query_heads=4,
+            kv_heads=1,
+            page_size=64,
+            causal=False,
+        ),
+        AttentionCase("mixed-chunk", _times(128, 1, 4096) + _times(1, 2048, 2048)),
+        AttentionCase("mixed-long", _times(64, 1, 2048) + _times(1, 512, 16384)),
+        AttentionCase("verify-4", _times(32, 4, 4096)),
+        AttentionCase("decode-64x4k", _times(64, 1, 4096)),
+        AttentionCase("decode-1x1k", _times(1, 1, 1024)),
+        AttentionCase("decode-1x32k", _times(1, 1, 32768)),
+        AttentionCase("decode-16x1k", _times(16, 1, 1024)),
+        AttentionCase("decode-256x512", _times(256, 1, 512)),
+        AttentionCase("decode-skewed", _times(127, 1, 512) + _times(1, 1, 65536)),
+        AttentionCase("decode-page1", _times(64, 1, 4096), page_size=1),
+        AttentionCase("decode-tp8", _times(64, 1, 4096), query_heads=8, kv_heads=1),
+    )
+}
+
+PORTABLE = [
+    replace(ATTENTION[name], name=f"portable-{name}", kernel_set="portable")
+    for name in ("prefill-paged-4x4k", "prefill-varlen", "decode-64x4k", "decode-skewed")
+]
+
+CALIBRATION = [
+    CalibrationCase("calibration-read", "read"),
+    CalibrationCase("calibration-gemm", "gemm"),
+]
+
+# A plan for a mixed batch has the most kernels to compile and to launch.
+SMALL_MIXED = AttentionCase("small-mixed", _times(15, 1, 256) + _times(1, 256, 256))
+
+COSTS = [
+    CostCase("cost-first-call-empty-cache", "cold-start", SMALL_MIXED),
+    CostCase("cost-first-call-full-cache", "warm-start", SMALL_MIXED),
+    CostCase("cost-run-host-decode", "run-host", ATTENTION["decode-16x1k"]),
+    CostCase("cost-run-host-mixed", "run-host", SMALL_MIXED),
+    CostCase("cost-schedule-host", "schedule-host", ATTENTION["decode-256x512"]),
+    CostCase("cost-schedule-gpu", "schedule-gpu", ATTENTION["decode-256x512"]),
+    CostCase("cost-cpu-prefill-2k", "cpu", AttentionCase("prefill-2k", _times(1, 2048, 2048))),
+    CostCase("cost-cpu-decode-16x1k", "cpu", ATTENTION["decode-16x1k"]),
+]
+
+CASES: list[Case] = [*CALIBRATION, *ATTENTION.values(), *PORTABLE, *COSTS]
+
+
+def select_cases(globs: Iterable[str]) -> list[Case]:
+    """The cases that match, in table order. Each glob may be a comma-separated list."""
+    patterns = [pattern.strip() for glob in globs for pattern in glob.split(",")]
+    for pattern in patterns:
+        if not any(fnmatchcase(case.name, pattern) for case in CASES):
+            names = ", ".join(case.name for case in CASES)
+            raise ValueError(f"no case matches {pattern!r}; the cases are {names}")
+    return [case for case in CASES if any(fnmatchcase(case.name, p) for p in patterns)]
+
+
+def needs_gpu(case: Case) -> bool:
+    return not (isinstance(case, CostCase) and case.kind == "cpu")

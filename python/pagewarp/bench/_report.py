@@ -1,0 +1,67 @@
+"""Results, as a table and as JSON."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+OURS = "pagewarp"
+HEADER = f"{'case':30} {'impl':18} {'us':>12} {'TFLOP/s':>8} {'GB/s':>7} {'error':>8}"
+
+
+@dataclass(frozen=True)
+class Measurement:
+    us: float
+    error: float
+    flops: int = 0
+    bytes_moved: int = 0
+
+    @property
+    def tflops(self) -> float | None:
+        return self.flops / self.us / 1e6 if self.flops else None
+
+    @property
+    def gbps(self) -> float | None:
+        return self.bytes_moved / self.us / 1e3 if self.bytes_moved else None
+
+    def __str__(self) -> str:
+        tflops = f"{self.tflops:.3g}" if self.tflops else "-"
+        gbps = f"{self.gbps:.4g}" if self.gbps else "-"
+        return f"{self.us:12.2f} {tflops:>8} {gbps:>7} {self.error:8.5f}"
+
+
+@dataclass(frozen=True)
+class Result:
+    """Holds a measurement, or the reason that there is none."""
+
+    case: str
+    impl: str
+    device: str
+    measurement: Measurement | None = None
+    failure: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.case:30} {self.impl:18} {self.measurement or f'FAILED: {self.failure}'}"
+
+
+def describe(error: Exception) -> str:
+    """One line, of bounded length."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:1200]
+
+
+def table(results: Sequence[Result]) -> str:
+    lines = []
+    for device in dict.fromkeys(result.device for result in results):
+        lines += ["", device, HEADER, *(str(row) for row in results if row.device == device)]
+    return "\n".join(lines)
+
+
+def write_json(results: Sequence[Result], path: Path) -> None:
+    """A failed row has null for each figure."""
+    rows = [
+        {"case": row.case, "impl": row.impl, "device": row.device}
+        | {name: getattr(row.measurement, name, None) for name in ("us", "tflops", "gbps", "error")}
+        | {"failure": row.failure}
+        for row in results
+    ]
+    path.write_text(json.dumps(rows, indent=1) + "\n")

@@ -1,0 +1,95 @@
+"""Turns cases into results. One that fails is reported, and the rest still run."""
+
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch.nn.attention import SDPBackend
+from tqdm import tqdm
+
+from pagewarp.bench import _costs
+from pagewarp.bench._attention import AttentionWorkload
+from pagewarp.bench._calibration import GemmWorkload, ReadWorkload
+from pagewarp.bench._cases import (
+    CALIBRATION,
+    AttentionCase,
+    CalibrationCase,
+    Case,
+    CostCase,
+    needs_gpu,
+)
+from pagewarp.bench._peers import attention_peers, dense_sdpa
+from pagewarp.bench._report import OURS, Measurement, Result, describe
+from pagewarp.bench._timing import GraphTimer
+from pagewarp.bench._workload import Candidate, Workload
+
+Jobs = dict[str, Callable[[], Measurement]]  # By implementation.
+
+_GPU_COSTS = {
+    "cold-start": _costs.cold_start,
+    "warm-start": _costs.warm_start,
+    "run-host": _costs.run_host,
+    "schedule-host": _costs.schedule_host,
+    "schedule-gpu": _costs.schedule_gpu,
+}
+
+
+def runnable(cases: list[Case]) -> list[Case]:
+    """Adds the calibration to a GPU run; with no GPU, drops the cases that need one."""
+    gpu_cases = sum(map(needs_gpu, cases))
+    if gpu_cases == 0:
+        return cases
+    if torch.cuda.is_available():
+        return [*CALIBRATION, *(case for case in cases if case not in CALIBRATION)]
+    print(f"PyTorch finds no GPU: {gpu_cases} of {len(cases)} cases are skipped.", file=sys.stderr)
+    return [case for case in cases if not needs_gpu(case)]
+
+
+def run(cases: list[Case], *, with_peers: bool) -> Iterator[Result]:
+    progress = tqdm(cases, unit="case", leave=False)
+    for case in progress:
+        progress.set_description(case.name, refresh=sys.stderr.isatty())
+        yield from _run_case(case, with_peers=with_peers)
+
+
+def _run_case(case: Case, *, with_peers: bool) -> Iterator[Result]:
+    on_gpu = needs_gpu(case)
+    device = torch.cuda.get_device_name() if on_gpu else f"CPU, {_costs.cpu_threads()} threads"
+    try:
+        jobs = _jobs(case, with_peers=with_peers)
+    except RuntimeError as error:  # No memory for the inputs, or an earlier case broke the device.
+        yield Result(case.name, OURS, device, failure=describe(error))
+        return
+    for impl, measure in jobs.items():
+        try:
+            result = Result(case.name, impl, device, measure())
+        except Exception as error:  # noqa: BLE001 (a peer may raise anything)
+            result = Result(case.name, impl, device, failure=describe(error))
+        yield result
+
+
+def _jobs(case: Case, *, with_peers: bool) -> Jobs:
+    match case:
+        case AttentionCase():
+            work = AttentionWorkload(case)
+            set_ups: dict[str, Callable[[], Candidate]] = {OURS: work.candidate}
+            set_ups |= attention_peers(work) if with_peers else {}
+            return {impl: partial(_on_gpu, work, set_up) for impl, set_up in set_ups.items()}
+        case CalibrationCase():
+            card = ReadWorkload() if case.kind == "read" else GemmWorkload()
+            return {"torch": partial(_on_gpu, card, card.candidate)}
+        case CostCase(kind="cpu"):
+            work = AttentionWorkload(case.batch, "cpu")
+            peer = partial(dense_sdpa, work, SDPBackend.FLASH_ATTENTION, torch.float32)
+            return {
+                OURS: partial(_costs.on_cpu, work, work.candidate),
+                "torch-float32": partial(_costs.on_cpu, work, peer),
+            }
+        case _:
+            return {OURS: partial(_GPU_COSTS[case.kind], case)}
+
+
+def _on_gpu(work: Workload, set_up: Callable[[], Candidate]) -> Measurement:
+    timer = GraphTimer(set_up(), work.copies)
+    return Measurement(timer.best(), timer.error, work.flops, work.bytes_moved)
