@@ -4,7 +4,9 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "device/types.h"
@@ -41,6 +43,8 @@ class CudaDevice {
   /// The hardware's own limits, before `apply_kernel_set`.
   [[nodiscard]] const DeviceLimits& limits() const;
 
+  [[nodiscard]] const std::string& name() const;
+
   /// Finds each kernel in memory, else in the disk cache, else compiles the missing ones in
   /// parallel. It may be called while a stream is being captured.
   std::vector<Kernel> load(std::span<const KernelSource> sources);
@@ -55,6 +59,12 @@ class CudaDevice {
 
   /// Zeroes device memory, in stream order.
   void zero(void* device, std::size_t bytes, Stream stream);
+
+  /// Copies host memory to the device on the default stream, and waits for it.
+  void write(void* device, const void* host, std::size_t bytes);
+
+  /// At least one byte of device memory, for self-checks and tests. Operations allocate nothing.
+  [[nodiscard]] std::shared_ptr<void> allocate(std::size_t bytes);
 
  private:
   struct State;

@@ -1,7 +1,12 @@
 // What kernel choice knows about a GPU. It is plain data, so choices can be tested anywhere.
 #pragma once
 
+#include <string_view>
+
 namespace pagewarp {
+
+inline constexpr int kOldestArch = 80;
+inline constexpr int kHopperArch = 90;
 
 struct DeviceLimits {
   int arch = 0;          ///< The compute capability that the cubin must load on: 80, 90, 120.
@@ -21,5 +26,8 @@ DeviceLimits limits_of_arch(int arch);
 /// Applies PAGEWARP_KERNELS as it is set now: unset or "auto", "portable", or "portable:sm_86",
 /// which also takes that architecture's shared memory and instructions where they are less.
 DeviceLimits apply_kernel_set(DeviceLimits limits);
+
+/// The same, for a given value of that variable. Both throw ValueError for any other value.
+DeviceLimits apply_kernel_set(DeviceLimits limits, std::string_view kernel_set);
 
 }  // namespace pagewarp

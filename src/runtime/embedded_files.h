@@ -6,7 +6,6 @@
 
 namespace pagewarp {
 
-/// Both views end just before a zero byte.
 struct EmbeddedFile {
   std::string_view name;  ///< Its path under src/, by which kernels include it.
   std::string_view text;

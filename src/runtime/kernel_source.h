@@ -1,6 +1,7 @@
 // One specialisation of a kernel, ready to compile.
 #pragma once
 
+#include <compare>
 #include <string>
 
 namespace pagewarp {
@@ -13,7 +14,7 @@ struct KernelSource {
   int threads = 0;
   int shared_bytes = 0;  ///< Dynamic. No kernel has static shared memory.
 
-  friend bool operator==(const KernelSource&, const KernelSource&) = default;
+  friend auto operator<=>(const KernelSource&, const KernelSource&) = default;
 };
 
 }  // namespace pagewarp
