@@ -1,0 +1,117 @@
+// Argument checks that every family shares. They run on each call, so a check that passes builds
+// no string and allocates nothing.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+#include <string>
+
+#include "pagewarp/error.h"
+#include "pagewarp/tensor.h"
+
+namespace pagewarp {
+
+/// The name that PyTorch and NumPy use, such as "bfloat16".
+const char* dtype_name(DType dtype);
+int dtype_bytes(DType dtype);
+
+/// "cpu" or "cuda:0".
+std::string to_string(Device device);
+
+/// "[2, 8, 128]".
+std::string shape_string(const TensorView& tensor);
+
+inline bool is_empty(const TensorView& tensor) {
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    if (tensor.shape[axis] == 0) return true;
+  }
+  return false;
+}
+
+/// An axis that a tensor must have. Without a size, it may have any.
+struct Axis {
+  static constexpr std::int64_t kAnySize = -1;
+
+  const char* name;
+  std::int64_t size = kAnySize;
+};
+
+/// Throws ValueError or TypeError as "operation: argument and its value; the rule".
+class Checker {
+ public:
+  constexpr explicit Checker(const char* operation) : operation_(operation) {}
+
+  [[noreturn, gnu::cold]] void fail(const std::string& problem) const;
+  [[noreturn, gnu::cold]] void fail_type(const std::string& problem) const;
+
+  void range(const char* name, std::int64_t value, std::int64_t low, std::int64_t high) const {
+    if (value < low || value > high) fail_range(name, value, low, high);
+  }
+
+  /// The tensor is given, and is of this device, type and shape.
+  void tensor(const char* name, const TensorView& tensor, Device device, DType dtype,
+              std::initializer_list<Axis> axes) const {
+    shape(name, tensor, axes);
+    if (tensor.dtype != dtype) fail_dtype(name, tensor.dtype, dtype);
+    on_device(name, tensor, device);
+  }
+
+  void shape(const char* name, const TensorView& tensor, std::initializer_list<Axis> axes) const {
+    if (tensor.rank != static_cast<int>(axes.size())) fail_shape(name, tensor, axes);
+    const std::int64_t* size = tensor.shape.data();
+    for (const Axis& axis : axes) {
+      if (*size < 0 || (axis.size != Axis::kAnySize && *size != axis.size)) {
+        fail_shape(name, tensor, axes);
+      }
+      ++size;
+    }
+  }
+
+  void on_device(const char* name, const TensorView& tensor, Device device) const {
+    const bool both_cpu = tensor.device.kind == DeviceKind::kCpu && device.kind == DeviceKind::kCpu;
+    if (tensor.device != device && !both_cpu) fail_device(name, tensor.device, device);
+  }
+
+  // The layout checks below pass any empty tensor, and ignore the stride of an axis of size 1.
+
+  /// The data is not null, each element is aligned to its size, and no stride is negative.
+  void elements(const char* name, const TensorView& tensor) const;
+
+  /// As `elements`; also the last axis has stride 1, and each row along it starts on a multiple
+  /// of `alignment_bytes`, a power of two.
+  void rows(const char* name, const TensorView& tensor, int alignment_bytes) const;
+
+  /// No two elements share an address, as an output needs. Strides must not be negative.
+  void distinct_elements(const char* name, const TensorView& tensor) const;
+
+  /// Two tensors do not start at the same address: the one overlap that is certain at no cost.
+  void apart(const char* output_name, const TensorView& output, const char* other_name,
+             const TensorView& other) const {
+    if (output.data == other.data && !is_empty(output) && !is_empty(other)) {
+      fail_shared(output_name, other_name);
+    }
+  }
+
+  /// Returns the size in bytes of a contiguous tensor of any type, which is aligned to 16 bytes
+  /// and holds `minimum_bytes`. One that is not given has size 0.
+  [[nodiscard]] std::size_t workspace(const TensorView& workspace, Device device,
+                                      std::size_t minimum_bytes) const;
+
+ private:
+  void address(const char* name, const TensorView& tensor, int alignment_bytes) const;
+
+  [[noreturn, gnu::cold]] void fail_range(const char* name, std::int64_t value, std::int64_t low,
+                                          std::int64_t high) const;
+  [[noreturn, gnu::cold]] void fail_shape(const char* name, const TensorView& tensor,
+                                          std::initializer_list<Axis> axes) const;
+  [[noreturn, gnu::cold]] void fail_dtype(const char* name, DType actual, DType wanted) const;
+  [[noreturn, gnu::cold]] void fail_device(const char* name, Device actual, Device wanted) const;
+  [[noreturn, gnu::cold]] void fail_strides(const char* name, const TensorView& tensor,
+                                            const std::string& rule) const;
+  [[noreturn, gnu::cold]] void fail_shared(const char* output_name, const char* other_name) const;
+
+  const char* operation_;
+};
+
+}  // namespace pagewarp
