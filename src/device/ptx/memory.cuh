@@ -53,9 +53,12 @@ PW_INLINE void store_global(T* address, T value) {
 
 // Loads that skip the L1 cache, for what another block of the same launch wrote.
 
-PW_INLINE float load_global_fresh(const float* address) {
-  float value;
-  asm volatile("ld.global.cg.f32 %0, [%1];" : "=f"(value) : "l"(address) : "memory");
+PW_INLINE Vector<float, 2> load_global_fresh(const Vector<float, 2>* address) {
+  Vector<float, 2> value;
+  asm volatile("ld.global.cg.v2.f32 {%0, %1}, [%2];"
+               : "=f"(value.at[0]), "=f"(value.at[1])
+               : "l"(address)
+               : "memory");
   return value;
 }
 

@@ -1,0 +1,258 @@
+// Turns lengths into a balanced list of work for each block of the wide and narrow kernels.
+// One block plans each kernel; within it, thread i keeps the books of that kernel's block i.
+//
+// Wide items are first dealt whole, one to each block in a round, the longest to the least loaded.
+// Blocks then work on neighbouring items at any time, and share their keys in L2. What is left,
+// and all narrow work, is poured: the items are laid end to end, each block takes the stretch
+// that brings it level with the rest, and an item that spans a boundary is split there.
+#pragma once
+
+#include "attention/kernels/schedule_items.cuh"
+#include "attention/kernels/work.h"
+#include "device/block_scan.cuh"
+#include "device/ptx/math.cuh"
+#include "device/ptx/memory.cuh"
+#include "device/ptx/thread.cuh"
+#include "device/types.h"
+
+namespace pagewarp::attn {
+
+/// How many blocks should take work: fewer than all, if that saves merging or splitting.
+PW_INLINE int choose_blocks(const ItemList& items, const CostModel& cost) {
+  const auto total = static_cast<float>(items.total_cost);
+  // An item of cost c in pieces of cost p takes p + merge * c / p, which is least at this p.
+  const float merges =
+      static_cast<float>(items.cost_of(items.longest_steps)) * static_cast<float>(cost.merge);
+  const float least = greater(ptx::exp2(0.5F * ptx::log2(merges)),
+                              static_cast<float>(cost.least_piece * CostModel::kStepCost));
+  const int useful = static_cast<int>(lesser(total / least, static_cast<float>(items.blocks)));
+  const int most = clamp(greater(useful, items.count), 1, items.blocks);
+
+  // With this many blocks, equal items are split evenly or not at all.
+  const int even = items.count <= most ? most / items.count * items.count
+                                       : ceil_div(items.count, ceil_div(items.count, most));
+  const float lost = (total / static_cast<float>(even)) - (total / static_cast<float>(most));
+  const bool spare = (most - even) * 100 <= most * cost.spare_percent;
+  return spare || lost <= static_cast<float>(cost.split) ? even : most;
+}
+
+class Balancer {
+ public:
+  PW_INLINE Balancer(const KernelPlan& plan, const ItemList& items, ScheduleScan& scan)
+      : plan_(plan),
+        items_(items),
+        scan_(scan),
+        block_(ptx::thread_index()),
+        blocks_(choose_blocks(items, plan.cost)),
+        target_(ceil_div(items.total_cost, i64{blocks_})) {}
+
+  /// Deals rounds until one would carry a block too far past its fair load.
+  PW_INLINE void deal() {
+    while (next_item_ < items_.count) {
+      const int index = next_item_ + match_item();
+      const bool takes = block_ < blocks_ && index < items_.count;
+      const i64 load = load_ + (takes ? items_.cost_of(items_.steps_of(index)) : 0);
+      if (scan_.max(load > target_ + plan_.cost.split ? 1 : 0).total != 0) return;
+      if (takes) {
+        ptx::store_global(plan_.lists.items + next_item_ + block_, items_.item(index));
+        ++dealt_;
+      }
+      load_ = load;
+      next_item_ += blocks_;
+    }
+  }
+
+  /// Shares out all that has not been dealt.
+  PW_INLINE void pour() {
+    run_begin_.set(block_, kNoRun);
+    run_end_.set(block_, 0);
+    if (block_ == 0) slots_used_.set(0, 0);
+    if (next_item_ >= items_.count) return;
+
+    mark_boundaries();
+    i64 poured = 0;
+    for (int first = next_item_; first < items_.count; first += kScheduleThreads) {
+      const int index = first + ptx::thread_index();
+      const int steps = index < items_.count ? items_.steps_of(index) : 0;
+      const Prefix<i64> line = scan_.sum(index < items_.count ? items_.cost_of(steps) : 0);
+      if (index < items_.count) pour_item(index, steps, poured + line.before);
+      poured += line.total;
+    }
+    ptx::sync_block();
+  }
+
+  /// The work of this thread's block, once all has been shared out.
+  [[nodiscard]] PW_INLINE BlockWork block_work() const {
+    BlockWork work{};
+    work.count = dealt_ + greater(run_end_[block_] - run_begin_[block_], 0);
+    work.dealt = dealt_;
+    work.stride = blocks_;
+    work.run_begin = run_begin_[block_];
+    if (work.count > 0) work.first = ptx::load_global(plan_.lists.items + work.position(block_, 0));
+    return work;
+  }
+
+ private:
+  static constexpr int kNoRun = 0x7FFFFFFF;
+  static constexpr int kLastKey = 0x7FFFFFFF;
+
+  /// Orders by `value`, with no ties. Values past the clamp only cost some balance.
+  [[nodiscard]] PW_INLINE int sort_key(i64 value) const {
+    constexpr i64 kLargest = (kLastKey / kMaxBlocks) - 1;
+    const int key = (static_cast<int>(clamp<i64>(value, 0, kLargest)) * kMaxBlocks) + block_;
+    return block_ < blocks_ ? key : kLastKey;
+  }
+
+  /// Which item of the next round goes to this thread's block.
+  PW_INLINE int match_item() {
+    const int index = next_item_ + block_;
+    const bool exists = block_ < blocks_ && index < items_.count;
+    const int shortness = items_.longest_steps - (exists ? items_.steps_of(index) : -1);
+    const Vector<int, 2> keys{{sort_key(load_), sort_key(shortness)}};
+    sort_keys_.set(block_, keys);
+    ptx::sync_block();
+
+    int load_rank = 0;
+    int item_rank = 0;
+    if (block_ < blocks_) {
+      const SharedArray<Vector<int, 4>> pairs{sort_keys_.base};
+      for (int i = 0; i < ceil_div(blocks_, 2); ++i) {
+        const Vector<int, 4> pair = pairs[i];
+        load_rank += (pair.at[0] < keys.at[0] ? 1 : 0) + (pair.at[2] < keys.at[0] ? 1 : 0);
+        item_rank += (pair.at[1] < keys.at[1] ? 1 : 0) + (pair.at[3] < keys.at[1] ? 1 : 0);
+      }
+      item_by_rank_.set(item_rank, block_);
+    }
+    ptx::sync_block();
+    return item_by_rank_[load_rank];
+  }
+
+  /// Finds where each block's stretch of the line ends.
+  PW_INLINE void mark_boundaries() {
+    if (next_item_ == 0) {
+      boundary_.set(block_, scaled(items_.total_cost, block_ + 1, blocks_));
+      return;
+    }
+    const i64 room = block_ < blocks_ ? greater<i64>(target_ - load_, 0) : 0;
+    const Prefix<i64> rooms = scan_.sum(room);
+    const i64 left = items_.total_cost - scan_.sum(load_).total;
+    boundary_.set(block_, scaled(left, rooms.before + room, rooms.total));
+  }
+
+  /// value * part / whole, rounded; it never falls as `part` rises.
+  static PW_INLINE i64 scaled(i64 value, i64 part, i64 whole) {
+    const double share = static_cast<double>(part) / static_cast<double>(whole);
+    return static_cast<i64>((static_cast<double>(value) * share) + 0.5);
+  }
+
+  /// The first block whose stretch ends after this point of the line; else the last block.
+  [[nodiscard]] PW_INLINE int block_at(i64 point) const {
+    int low = 0;
+    for (int span = blocks_; span > 1; span -= span / 2) {
+      if (boundary_[low + (span / 2) - 1] <= point) low += span / 2;
+    }
+    return low;
+  }
+
+  /// A split takes at most two slots, so with too few slots only some boundaries may split.
+  [[nodiscard]] PW_INLINE bool may_split_after(int block) const {
+    const int splits = plan_.slots / 2;
+    return splits >= blocks_ - 1 || (block + 1) * splits / blocks_ != block * splits / blocks_;
+  }
+
+  /// Calls `take(block, begin, end)` for each piece of the item that starts at `start`.
+  template <class Take>
+  PW_INLINE void for_each_piece(int steps, i64 start, Take take) const {
+    const int least = plan_.cost.least_piece;
+    const i64 first_step_at = start + (plan_.cost.item / 2) - (CostModel::kStepCost / 2);
+    const int last_block = block_at(start + items_.cost_of(steps) - 1);
+    int begin = 0;
+    int block = block_at(start);
+    for (; block < last_block; ++block) {
+      const auto reach =
+          static_cast<int>((boundary_[block] - first_step_at) / CostModel::kStepCost);
+      if (reach - begin >= least && steps - reach >= least && may_split_after(block)) {
+        take(block, begin, reach);
+        begin = reach;
+      } else if (reach - begin > steps - reach &&
+                 (steps - reach < least || block + 1 == last_block)) {
+        break;  // The rest is nearer to this block than to the next.
+      }
+    }
+    take(block, begin, steps);
+  }
+
+  PW_INLINE void pour_item(int index, int steps, i64 start) const {
+    WorkItem item = items_.item(index);
+    item.pieces = 0;
+    for_each_piece(steps, start, [&](int, int, int) { ++item.pieces; });
+    if (item.pieces > 1) item.first_slot = take_slots(item.pieces);
+
+    const double share_per_step = item.pieces > 1 ? double{kWholeShare} / steps : 0.0;
+    for_each_piece(steps, start, [&](int block, int /*begin*/, int end) {
+      // Half a step too much rounds down to `end` again when the hint was right.
+      item.share_end = end == steps ? kWholeShare : static_cast<u32>((end + 0.5) * share_per_step);
+      // Along the line the item or the block always advances, so no two pieces share a position.
+      const int position = index + block;
+      ptx::store_global(plan_.lists.items + position, item);
+      ptx::atomic_min_shared(run_begin_.address(block), position);
+      ptx::atomic_max_shared(run_end_.address(block), position + 1);
+      item.share_begin = item.share_end;
+      ++item.piece;
+    });
+  }
+
+  /// Which slots an item gets varies from one schedule to the next; its result does not.
+  [[nodiscard]] PW_INLINE int take_slots(int count) const {
+    const int first = ptx::atomic_add_shared(slots_used_.address(0), count);
+    auto* counters =
+        reinterpret_cast<Vector<u32, 4>*>(plan_.lists.counters + (i64{first} * kCountersPerSlot));
+    for (int i = 0; i < kCountersPerSlot / 4; ++i)
+      ptx::store_global(counters + i, Vector<u32, 4>{});
+    return first;
+  }
+
+  const KernelPlan& plan_;
+  const ItemList& items_;
+  ScheduleScan& scan_;
+  int block_;
+  int blocks_;
+  i64 target_;  ///< A block's fair load.
+  i64 load_ = 0;
+  int dealt_ = 0;
+  int next_item_ = 0;
+
+  SharedArray<i64> boundary_{ptx::shared_base() + ScheduleScan::kSharedBytes};
+  SharedArray<Vector<int, 2>> sort_keys_{boundary_.address(kMaxBlocks)};
+  SharedArray<int> item_by_rank_{sort_keys_.address(kMaxBlocks)};
+  SharedArray<int> run_begin_{item_by_rank_.address(kMaxBlocks)};
+  SharedArray<int> run_end_{run_begin_.address(kMaxBlocks)};
+  SharedArray<int> slots_used_{run_end_.address(kMaxBlocks)};
+};
+
+PW_KERNEL(attention_schedule, kScheduleThreads, 1, ScheduleArgs) {
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+  const bool keeps_status = ptx::block_index() == 0 && ptx::thread_index() == 0;
+  if (keeps_status && ptx::load_global(args.status).plan_tag != args.plan_tag) {
+    ptx::store_global(args.status, PlanStatus{args.plan_tag, 0});
+  }
+
+  const bool narrow = ptx::block_index() == 1 || args.wide.blocks == 0;
+  const KernelPlan& plan = narrow ? args.narrow : args.wide;
+  ScheduleScan scan(ptx::shared_base());
+  const ItemList items(args, narrow, scan);
+  BlockWork work{};
+  if (items.count > 0) {
+    Balancer balancer(plan, items, scan);
+    if (!narrow) balancer.deal();
+    balancer.pour();
+    work = balancer.block_work();
+  }
+  work.plan_tag = args.plan_tag;
+  if (ptx::thread_index() < plan.blocks) {
+    ptx::store_global(plan.lists.blocks + ptx::thread_index(), work);
+  }
+}
+
+}  // namespace pagewarp::attn

@@ -1,0 +1,190 @@
+// The first half of the schedule: from index tensors to a numbered list of one kernel's items.
+//
+// Items are numbered by request, then KV head, then tile, so neighbours read the same keys.
+#pragma once
+
+#include "attention/kernels/batch.h"
+#include "attention/kernels/config.h"
+#include "attention/kernels/work.h"
+#include "device/block_scan.cuh"
+#include "device/ptx/memory.cuh"
+#include "device/ptx/thread.cuh"
+#include "device/types.h"
+
+namespace pagewarp::attn {
+
+using ScheduleScan = BlockScan<kScheduleThreads>;
+
+/// Every thread of the block holds the same values, and calls each method that takes `scan`.
+class ItemList {
+ public:
+  int count = 0;
+  i64 total_cost = 0;
+  int longest_steps = 0;
+  int blocks = 0;  ///< How many of the kernel's blocks may take work.
+
+  PW_INLINE ItemList(const ScheduleArgs& args, bool narrow, ScheduleScan& scan)
+      : args_(args), plan_(narrow ? args.narrow : args.wide), narrow_(narrow) {
+    read_requests(scan);
+    number_items(scan);
+    measure_items(scan);
+  }
+
+  [[nodiscard]] PW_INLINE i64 cost_of(int steps) const {
+    return (i64{steps} * CostModel::kStepCost) + plan_.cost.item;
+  }
+
+  [[nodiscard]] PW_INLINE int steps_of(int index) const {
+    return ptx::load_global(plan_.item_summary + index).at[1];
+  }
+
+  /// The whole item, not split.
+  [[nodiscard]] PW_INLINE WorkItem item(int index) const {
+    return item_of_request(ptx::load_global(plan_.item_summary + index).at[0], index);
+  }
+
+ private:
+  /// A block merges at most about this many rows of partial results at the end of a narrow item.
+  static constexpr int kMergedRows = 64;
+
+  [[nodiscard]] PW_INLINE int rows_of(const Request& request) const {
+    return request.query_len * args_.group.value;
+  }
+
+  [[nodiscard]] PW_INLINE bool is_narrow(const Request& request) const {
+    return rows_of(request) <= kNarrowRows;
+  }
+
+  /// Close to the steps of all a request's items, as visible keys grow about evenly with the row.
+  [[nodiscard]] PW_INLINE i64 estimate_steps(const Request& request, const KernelPlan& plan) const {
+    const KeyRange keys = args_.hint.keys_of(request, request.query_len / 2);
+    const i64 tiles = i64{ceil_div(rows_of(request), plan.tile_rows)} * args_.kv_heads;
+    return tiles * (StepRange::covering(keys, plan.step_keys).count + 1);
+  }
+
+  /// Stores each request with sound bounds, and finds this kernel's share of the SMs.
+  PW_INLINE void read_requests(ScheduleScan& scan) {
+    u32 faults = 0;
+    int rows_end = 0;
+    i64 narrow_steps = 0;
+    i64 wide_steps = 0;
+    for (int first = 0; first < args_.batch.requests; first += kScheduleThreads) {
+      const int b = first + ptx::thread_index();
+      const auto load = [](const int* entry) { return ptx::load_global(entry); };
+      const bool exists = b < args_.batch.requests;
+      Request request = exists ? read_request(args_.batch, b, load, faults) : Request{};
+      const Prefix<int> ends = scan.max(request.query_start + request.query_len);
+      if (request.query_len > 0 && request.query_start < greater(rows_end, ends.before)) {
+        faults |= kBadQueryRange;
+        request = {};
+      }
+      rows_end = greater(rows_end, ends.total);
+      if (is_narrow(request)) {
+        narrow_steps += estimate_steps(request, args_.narrow);
+      } else {
+        wide_steps += estimate_steps(request, args_.wide);
+      }
+      if (is_narrow(request) != narrow_) request.query_len = 0;
+      if (exists) ptx::store_global(plan_.requests + b, request);
+    }
+    narrow_steps = scan.sum(narrow_steps).total;
+    if (args_.shared_sms > 0) wide_steps = scan.sum(wide_steps).total;
+    // Only block 0 sets up the status, so only it may add to it.
+    if (faults != 0 && ptx::block_index() == 0) {
+      ptx::atomic_or_global(&args_.status->faults, faults);
+    }
+
+    blocks = plan_.blocks;
+    if (args_.shared_sms > 0 && narrow_steps > 0 && wide_steps > 0) {
+      blocks = share_sms(narrow_steps, wide_steps) * plan_.blocks_per_sm;
+    }
+    block_steps_ = static_cast<float>(narrow_steps) / static_cast<float>(blocks);
+  }
+
+  /// The kernels run side by side, one bound by arithmetic and one by memory, and end together.
+  [[nodiscard]] PW_INLINE int share_sms(i64 narrow_steps, i64 wide_steps) const {
+    const auto narrow = static_cast<float>(narrow_steps * args_.narrow.cost.step_time);
+    const auto wide = static_cast<float>(wide_steps * args_.wide.cost.step_time);
+    const int sms = args_.shared_sms;
+    // Rounding down would delay the smaller share the most, so it is the one that rounds up.
+    const float exact = static_cast<float>(sms) * lesser(narrow, wide) / (narrow + wide);
+    const int smaller = lesser(static_cast<int>(exact) + 1, sms - 1);
+    return narrow_ == (narrow < wide) ? smaller : sms - smaller;
+  }
+
+  /// Adjacent heads in one block read longer runs of memory, but a long request that is split
+  /// then has more pieces, of more rows, for its last block to merge.
+  [[nodiscard]] PW_INLINE int head_shift_of(const Request& request) const {
+    if (plan_.max_head_shift == 0) return 0;
+    const KeyRange keys = args_.hint.keys_of(request, request.query_len - 1);
+    const float pieces = static_cast<float>(keys.end - keys.begin) /
+                         (static_cast<float>(plan_.step_keys) * greater(block_steps_, 1.0F));
+    const float rows = pieces * static_cast<float>(rows_of(request));
+    int shift = plan_.max_head_shift;
+    while (shift > 0 && rows * static_cast<float>(1 << (2 * shift)) > kMergedRows) --shift;
+    return shift;
+  }
+
+  PW_INLINE void number_items(ScheduleScan& scan) {
+    for (int first = 0; first < args_.batch.requests; first += kScheduleThreads) {
+      const int b = first + ptx::thread_index();
+      const bool exists = b < args_.batch.requests;
+      const Request request = exists ? ptx::load_global(plan_.requests + b) : Request{};
+      const int tiles = ceil_div(rows_of(request), plan_.tile_rows);
+      const Prefix<int> items = scan.sum(tiles * (args_.kv_heads >> head_shift_of(request)));
+      if (exists) ptx::store_global(plan_.first_items + b, count + items.before);
+      count += items.total;
+    }
+    ptx::sync_block();
+  }
+
+  /// The last request whose first item is not after `index`.
+  [[nodiscard]] PW_INLINE int request_of(int index) const {
+    int low = 0;
+    for (int span = args_.batch.requests; span > 1; span -= span / 2) {
+      if (ptx::load_global(plan_.first_items + low + (span / 2)) <= index) low += span / 2;
+    }
+    return low;
+  }
+
+  [[nodiscard]] PW_INLINE WorkItem item_of_request(int b, int index) const {
+    const Request request = ptx::load_global(plan_.requests + b);
+    const int local = index - ptx::load_global(plan_.first_items + b);
+    const int tiles = ceil_div(rows_of(request), plan_.tile_rows);
+    const int head_shift = head_shift_of(request);
+    // Later rows see more keys. They come first, so that a list ends in short items.
+    return {.request = request,
+            .request_index = b,
+            .first_row = (tiles - 1 - (local % tiles)) * plan_.tile_rows,
+            .first_head = (local / tiles) << head_shift,
+            .head_shift = head_shift,
+            .share_begin = 0,
+            .share_end = kWholeShare,
+            .pieces = 1,
+            .piece = 0,
+            .first_slot = 0};
+  }
+
+  PW_INLINE void measure_items(ScheduleScan& scan) {
+    if (count == 0) return;
+    for (int index = ptx::thread_index(); index < count; index += kScheduleThreads) {
+      const WorkItem item = item_of_request(request_of(index), index);
+      const int rows = lesser(plan_.tile_rows, rows_of(item.request) - item.first_row);
+      const KeyRange keys =
+          keys_of_rows(args_.hint, item.request, args_.group, item.first_row, rows);
+      const int steps = StepRange::covering(keys, plan_.step_keys >> item.head_shift).count;
+      ptx::store_global(plan_.item_summary + index, Vector<int, 2>{{item.request_index, steps}});
+      total_cost += cost_of(steps);
+      longest_steps = greater(longest_steps, steps);
+    }
+    total_cost = scan.sum(total_cost).total;
+    longest_steps = scan.max(longest_steps).total;
+  }
+
+  const ScheduleArgs& args_;
+  const KernelPlan& plan_;
+  bool narrow_;
+  float block_steps_ = 0;  ///< About how many steps each narrow block gets.
+};
+
+}  // namespace pagewarp::attn

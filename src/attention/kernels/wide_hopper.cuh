@@ -1,0 +1,220 @@
+// Attention for wide query tiles on wgmma: out = softmax(Q K^T) V, a tile of keys at a time.
+//
+// Warpgroup 0 loads (hopper_loader.cuh). Each other warpgroup owns 64 of the tile's rows. All walk
+// the same tasks and steps, so they share only the three rings. A math warpgroup issues the scores
+// of one step together with the value product of the step before, and takes the softmax while
+// they run. The math warpgroups issue in turn, so one's softmax hides under the other's products.
+#pragma once
+
+#include "attention/kernels/fragment.cuh"
+#include "attention/kernels/hopper_loader.cuh"
+#include "attention/kernels/merge.cuh"
+#include "attention/kernels/task.cuh"
+#include "attention/kernels/warp_products.cuh"
+#include "attention/kernels/work.h"
+#include "device/ptx/mbarrier.cuh"
+#include "device/ptx/thread.cuh"
+#include "device/ptx/tma.cuh"
+#include "device/ptx/wgmma.cuh"
+#include "device/softmax.cuh"
+#include "device/types.h"
+#include "device/warp.cuh"
+
+namespace pagewarp::attn {
+
+constexpr int kMathGroups = kMathWarps / 4;
+static_assert(kMathGroups == 2 || kMathGroups == 3);
+// They add up to what the block is launched with: 3 x 168, or 4 x 128.
+constexpr int kLoaderRegisters = kMathGroups == 2 ? 56 : 32;
+constexpr int kMathRegisters = kMathGroups == 2 ? 224 : 160;
+
+/// The math warpgroups' turns at the tensor cores. Named barrier 1 + g lets warpgroup g go.
+class Turns {
+ public:
+  explicit PW_INLINE Turns(int group) : group_(group) {
+    if (group == kMathGroups - 1) pass();
+  }
+
+  PW_INLINE void wait() const {
+    if constexpr (kConfig.take_turns) ptx::sync_named(1 + group_, 256);
+  }
+
+  PW_INLINE void pass() const {
+    if constexpr (kConfig.take_turns) {
+      ptx::arrive_named(group_ == kMathGroups - 1 ? 1 : 2 + group_, 256);
+    }
+  }
+
+  /// Takes up the last pass, so that no barrier is left half full.
+  PW_INLINE void close() const {
+    if (group_ == 0) wait();
+  }
+
+ private:
+  int group_;
+};
+
+class MathGroup {
+ public:
+  PW_INLINE MathGroup(const RunArgs& args, int math_warp)
+      : args_(args), first_row_(math_warp * 16), turns_(math_warp / 4) {}
+
+  PW_INLINE void run() {
+    for_each_task(args_, [&](const Task& task) {
+      Fragment fragment[1];
+      fragment[0].start(args_.problem, task, first_row_);
+      if (task.steps.count > 0) attend(task, fragment[0]);
+      finish_wide(args_, task, fragment);
+    });
+    turns_.close();
+  }
+
+ private:
+  using Scores = float[kScoreCount];
+  using Weights = u32[kKeySteps][4];
+
+  PW_INLINE void attend(const Task& task, Fragment& fragment) {
+    Scores scores;
+    Weights weights;
+    take_queries();
+
+    if constexpr (!kConfig.overlap) {
+      PW_NO_UNROLL
+      for (int step = 0; step < task.steps.count; ++step) {
+        rings_.keys.wait_until_full();
+        turns_.wait();
+        issue_scores(scores);
+        turns_.pass();
+        await_scores<0>(scores);
+        fragment.weigh(args_, scores, task.first_key(step)).apply(fragment.sums);
+        pack_weights<kType>(weights, scores);
+        issue_values(fragment, weights);
+        await_values(fragment, weights);
+      }
+      if constexpr (!kConfig.query_in_registers) rings_.queries.release();
+      return;
+    }
+
+    rings_.keys.wait_until_full();
+    turns_.wait();
+    issue_scores(scores);
+    turns_.pass();
+    await_scores<0>(scores);
+    fragment.weigh(args_, scores, task.first_key(0));  // The sums are still zero.
+    pack_weights<kType>(weights, scores);
+
+    PW_NO_UNROLL
+    for (int step = 1; step < task.steps.count; ++step) {
+      rings_.keys.wait_until_full();
+      turns_.wait();
+      issue_scores(scores);
+      issue_values(fragment, weights);
+      turns_.pass();
+      await_scores<1>(scores);
+      const Rescale rescale = fragment.weigh(args_, scores, task.first_key(step));
+      ptx::pin_registers(scores);
+      await_values(fragment, weights);
+      rescale.apply(fragment.sums);
+      pack_weights<kType>(weights, scores);
+    }
+
+    if constexpr (!kConfig.query_in_registers) rings_.queries.release();
+    issue_values(fragment, weights);
+    await_values(fragment, weights);
+  }
+
+  PW_INLINE void take_queries() {
+    rings_.queries.wait_until_full();
+    if constexpr (kConfig.query_in_registers) {
+      PW_UNROLL
+      for (int step = 0; step < kDimSteps; ++step) {
+        load_query_operand(queries_[step], rings_.queries.tile(), first_row_, step);
+      }
+      ptx::sync_warp();
+      rings_.queries.release();
+    }
+  }
+
+  PW_INLINE void issue_scores(Scores& scores) {
+    const KeyTile keys = rings_.keys.tile();
+    ptx::wgmma_fence();
+    PW_UNROLL
+    for (int step = 0; step < kDimSteps; ++step) {
+      if constexpr (kConfig.query_in_registers) {
+        ptx::wgmma<kType, false>(scores, queries_[step], keys.descriptor(step), step > 0);
+      } else {
+        const u64 queries = rings_.queries.tile().descriptor(step, first_row_ & ~63);
+        ptx::wgmma<kType, false>(scores, queries, keys.descriptor(step), step > 0);
+      }
+    }
+    ptx::wgmma_commit();
+  }
+
+  template <int kPending>
+  PW_INLINE void await_scores(Scores& scores) {
+    ptx::wgmma_wait<kPending>();
+    ptx::pin_registers(scores);
+    rings_.keys.release();
+  }
+
+  PW_INLINE void issue_values(Fragment& fragment, Weights& weights) {
+    rings_.values.wait_until_full();
+    const ValueTile values = rings_.values.tile();
+    ptx::pin_registers(fragment.sums);
+    PW_UNROLL
+    for (auto& operand : weights) ptx::pin_registers(operand);
+    ptx::wgmma_fence();
+    PW_UNROLL
+    for (int step = 0; step < kKeySteps; ++step) {
+      ptx::wgmma<kType, true>(fragment.sums, weights[step], values.transposed_descriptor(step),
+                              true);
+    }
+    ptx::wgmma_commit();
+  }
+
+  PW_INLINE void await_values(Fragment& fragment, Weights& weights) {
+    ptx::wgmma_wait<0>();
+    ptx::pin_registers(fragment.sums);
+    PW_UNROLL
+    for (auto& operand : weights) ptx::pin_registers(operand);
+    rings_.values.release();
+  }
+
+  const RunArgs& args_;
+  int first_row_;
+  Turns turns_;
+  Rings rings_;
+  u32 queries_[kDimSteps][4];
+};
+
+PW_KERNEL(attention_wide_hopper, kThreads, 1, HopperArgs) {
+  const Rings rings;
+  if (ptx::thread_index() == 0) {
+    rings.queries.initialize(kWarpsPerRing, kMathWarps);
+    rings.keys.initialize(kWarpsPerRing, kMathWarps);
+    rings.values.initialize(kWarpsPerRing, kMathWarps);
+    ptx::fence_mbarrier_init();
+    if (args.box_keys > 0) {
+      ptx::prefetch_tensor_map(args.k_map);
+      ptx::prefetch_tensor_map(args.v_map);
+    }
+  }
+  ptx::sync_block();
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+
+  const int warp = warp_index();
+  if (warp < 4) {
+    ptx::shrink_registers<kLoaderRegisters>();
+    if (warp < kWarpsPerRing) {
+      load_keys(args, rings.keys, warp);
+    } else {
+      load_queries_and_values(args, rings.queries, rings.values, warp - kWarpsPerRing);
+    }
+  } else {
+    ptx::grow_registers<kMathRegisters>();
+    MathGroup(args.run, warp - 4).run();
+  }
+}
+
+}  // namespace pagewarp::attn

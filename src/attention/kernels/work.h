@@ -1,0 +1,142 @@
+// The schedule as it lies in the workspace, and the arguments of the kernels that make and use it.
+#pragma once
+
+#include "attention/kernels/batch.h"
+#include "attention/kernels/problem.h"
+#include "attention/kernels/visibility.h"
+#include "device/types.h"
+
+namespace pagewarp::attn {
+
+/// A share of an item's keys is a range of fractions of this.
+constexpr u32 kWholeShare = 1U << 31;
+
+/// A tile of a request's rows for 2^head_shift KV heads, or one piece of it if its keys are split.
+struct alignas(16) WorkItem {
+  Request request;
+  int request_index;
+  int first_row;  ///< Row r is query head r % group of token r / group.
+  int first_head;
+  int head_shift;
+  /// Its share of the keys that turn out to be visible, so any hint gives a right result.
+  u32 share_begin;
+  u32 share_end;
+  int pieces;
+  int piece;
+  int first_slot;  ///< Piece i leaves its partial result in slot first_slot + i.
+};
+
+/// A block's items: `dealt` of them `stride` apart from its own index, then a consecutive run.
+struct alignas(16) BlockWork {
+  WorkItem first;  ///< A copy, which saves a round trip to memory before the first load.
+  u32 plan_tag;
+  int count;
+  int dealt;
+  int stride;
+  int run_begin;
+
+  [[nodiscard]] constexpr int position(int block, int i) const {
+    return i < dealt ? (i * stride) + block : run_begin + (i - dealt);
+  }
+};
+
+/// The workspace starts out as garbage. `faults` counts only once `plan_tag` is the plan's.
+struct alignas(8) PlanStatus {
+  u32 plan_tag;
+  u32 faults;
+};
+
+/// A slot has an arrival counter for each group of 16 rows.
+constexpr int kCountersPerSlot = 16;
+
+/// The part of the workspace through which the schedule reaches one kernel.
+struct WorkLists {
+  BlockWork* blocks;
+  WorkItem* items;
+  u32* counters;  ///< Zero between runs.
+  float* partials;
+  int slot_floats;
+};
+
+/// Kernels walk keys in steps, each anchored at a multiple of its size.
+struct StepRange {
+  int first;
+  int count;
+
+  static constexpr StepRange covering(KeyRange keys, int step_keys) {
+    if (keys.end <= keys.begin) return {0, 0};
+    const int first = keys.begin / step_keys;
+    return {first, ceil_div(keys.end, step_keys) - first};
+  }
+};
+
+/// The keys that any of a request's rows [first_row, first_row + rows) sees.
+constexpr KeyRange keys_of_rows(const Visibility& visibility, const Request& request, Divisor group,
+                                int first_row, int rows) {
+  return visibility.keys_of_any(request, group.quotient(first_row),
+                                group.quotient(first_row + rows - 1));
+}
+
+struct RunArgs {
+  Problem problem;
+  WorkLists lists;
+  PlanStatus* status;
+  u32 plan_tag;
+  Divisor page_size;
+  float scale_log2;   ///< The problem's scale times log2(e).
+  bool follows_wide;  ///< This is the narrow kernel, launched straight after the wide one.
+};
+
+struct HopperArgs {
+  TensorMap k_map;  ///< Axes: dim, slot, head, page.
+  TensorMap v_map;
+  int box_keys;  ///< Keys in a box of these maps; 0 if there are none, and cp.async loads all.
+  RunArgs run;
+};
+
+constexpr int kScheduleThreads = 512;
+constexpr int kScheduleSharedBytes = 20 * 1024;
+
+/// The schedule gives each block of a kernel one of its own threads.
+constexpr int kMaxBlocks = kScheduleThreads;
+
+/// How one kernel's work is counted. A cost of kStepCost is the time of one step.
+struct CostModel {
+  static constexpr int kStepCost = 8;
+
+  int item;           ///< Of starting and finishing an item.
+  int split;          ///< What a block loses if items are split at all.
+  int merge;          ///< Of merging one more piece.
+  int least_piece;    ///< In steps.
+  int spare_percent;  ///< Of the blocks, how many can idle at no cost, as memory is the limit.
+  int step_time;      ///< SM time of a step, in a unit that the two kernels share.
+};
+
+/// What the schedule knows about one kernel.
+struct KernelPlan {
+  WorkLists lists;
+  Request* requests;             ///< Scratch, one for each request.
+  int* first_items;              ///< Scratch, one for each request.
+  Vector<int, 2>* item_summary;  ///< Scratch, one for each item: its request and its steps.
+  int blocks;                    ///< 0 if the plan never launches this kernel.
+  int blocks_per_sm;
+  int slots;
+  int tile_rows;
+  int step_keys;  ///< For an item of one head. With 2^n heads, a step has 2^n times fewer.
+  int max_head_shift;
+  CostModel cost;
+};
+
+struct ScheduleArgs {
+  BatchIndex batch;
+  Visibility hint;
+  KernelPlan wide;
+  KernelPlan narrow;
+  PlanStatus* status;
+  u32 plan_tag;
+  Divisor group;
+  int kv_heads;
+  int shared_sms;  ///< SMs to divide between the kernels; 0 if one runs after the other.
+};
+
+}  // namespace pagewarp::attn

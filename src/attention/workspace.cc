@@ -1,0 +1,104 @@
+#include "attention/workspace.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <optional>
+
+#include "attention/kernels/config.h"
+
+namespace pagewarp::attn {
+namespace {
+
+/// Hands out consecutive aligned arrays, and counts their bytes.
+class Arena {
+ public:
+  explicit Arena(void* base) : base_(static_cast<u8*>(base)) {}
+
+  template <class T>
+  T* take(i64 count) {
+    T* array = base_ == nullptr ? nullptr : reinterpret_cast<T*>(base_ + used_);
+    used_ += round_up<std::size_t>(static_cast<std::size_t>(count) * sizeof(T), 128);
+    return array;
+  }
+
+  [[nodiscard]] std::size_t used() const { return used_; }
+
+ private:
+  u8* base_;
+  std::size_t used_ = 0;
+};
+
+i64 most_items(const AttentionSpec& spec, const KernelConfig& config) {
+  const i64 requests = std::min(spec.max_requests, spec.max_query_tokens);
+  if (config.kind == KernelKind::kNarrow) return requests * spec.kv_heads;
+  const i64 rows = i64{spec.max_query_tokens} * (spec.query_heads / spec.kv_heads);
+  return ((rows / config.tile_rows()) + std::min(requests, rows / kNarrowRows)) * spec.kv_heads;
+}
+
+/// `slot_share` is the part of the slots that could be used, from 0 to 1, that there is room for.
+KernelPlan lay_out_kernel(const AttentionSpec& spec, const std::optional<KernelChoice>& choice,
+                          double slot_share, Arena& arena) {
+  KernelPlan plan{};
+  plan.tile_rows = plan.step_keys = 1;  // The schedule divides by these for either kernel.
+  if (!choice) return plan;
+  const KernelConfig& config = choice->config;
+  const bool narrow = config.kind == KernelKind::kNarrow;
+  plan.blocks = choice->blocks;
+  plan.blocks_per_sm = config.blocks_per_sm;
+  plan.slots = 2 * static_cast<int>(slot_share * (plan.blocks - 1));
+  plan.tile_rows = config.tile_rows();
+  plan.step_keys = config.tile_keys * (narrow ? config.math_warps : 1);
+  plan.max_head_shift = choice->max_head_shift;
+  plan.cost = choice->cost;
+
+  const i64 items = most_items(spec, config);
+  const int request_rows = spec.max_query_len * (spec.query_heads / spec.kv_heads);
+  const int slot_rows = std::min(plan.tile_rows, request_rows) << plan.max_head_shift;
+  plan.requests = arena.take<Request>(spec.max_requests);
+  plan.first_items = arena.take<int>(spec.max_requests);
+  plan.item_summary = arena.take<Vector<int, 2>>(items);
+  plan.lists.blocks = arena.take<BlockWork>(plan.blocks);
+  plan.lists.items = arena.take<WorkItem>(items + plan.blocks);
+  plan.lists.counters = arena.take<u32>(i64{plan.slots} * kCountersPerSlot);
+  plan.lists.slot_floats = round_up(slot_rows * partial_row_floats(config.value_dim), 32);
+  plan.lists.partials = arena.take<float>(i64{plan.slots} * plan.lists.slot_floats);
+  return plan;
+}
+
+ScheduleArgs lay_out(const AttentionSpec& spec, const Choice& choice, double slot_share,
+                     Arena& arena) {
+  ScheduleArgs args{};
+  args.status = arena.take<PlanStatus>(1);
+  args.wide = lay_out_kernel(spec, choice.wide, slot_share, arena);
+  args.narrow = lay_out_kernel(spec, choice.narrow, slot_share, arena);
+  args.group = Divisor::of(spec.query_heads / spec.kv_heads);
+  args.kv_heads = spec.kv_heads;
+  args.shared_sms = choice.shared_sms;
+  return args;
+}
+
+std::size_t bytes_for(const AttentionSpec& spec, const Choice& choice, double slot_share) {
+  Arena arena(nullptr);
+  lay_out(spec, choice, slot_share, arena);
+  return arena.used();
+}
+
+}  // namespace
+
+WorkspaceSize workspace_size(const AttentionSpec& spec, const Choice& choice) {
+  return {.minimum = bytes_for(spec, choice, 0), .preferred = bytes_for(spec, choice, 1)};
+}
+
+ScheduleArgs lay_out_workspace(const AttentionSpec& spec, const Choice& choice, void* workspace,
+                               std::size_t bytes) {
+  // Every pair of slots adds the same whole number of aligned bytes, so the share is exact.
+  const WorkspaceSize size = workspace_size(spec, choice);
+  const double slot_share = bytes >= size.preferred
+                                ? 1.0
+                                : static_cast<double>(bytes - size.minimum) /
+                                      static_cast<double>(size.preferred - size.minimum);
+  Arena arena(workspace);
+  return lay_out(spec, choice, slot_share, arena);
+}
+
+}  // namespace pagewarp::attn
