@@ -1,0 +1,11 @@
+// The narrow floating-point formats.
+#pragma once
+
+#include "device/types.h"
+
+namespace pagewarp::sim {
+
+/// The value of every bit pattern of a type.
+const float* values_of(Element type);
+
+}  // namespace pagewarp::sim

@@ -1,0 +1,114 @@
+// Runs the threads of one block in a seeded order, and finds deadlocks.
+//
+// Time passes in turns. A turn picks one warp and runs each of its lanes until that lane yields,
+// sleeps or ends. Warps are picked by weights that differ widely, so some run far ahead of others.
+#pragma once
+
+#include <array>
+#include <functional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "machine/fault.h"
+#include "machine/fiber.h"
+#include "machine/random.h"
+
+namespace pagewarp::sim {
+
+inline constexpr int kLanes = 32;
+inline constexpr int kMaxWarps = 32;
+inline constexpr int kWarpgroupThreads = 128;
+
+/// Sleeping threads, as a mask of lanes for each warp.
+using WaitList = std::array<u32, kMaxWarps>;
+
+/// Says what a thread waits for. It is called only to report a deadlock.
+using Explanation = std::function<std::string()>;
+
+struct Thread {
+  int index = 0;
+  const char* instruction = "";  ///< The latest one, which is the current one while it sleeps.
+  Site site;
+  const Explanation* waits_for = nullptr;
+  Fiber* fiber = nullptr;
+
+  [[nodiscard]] int warp() const { return index / kLanes; }
+  [[nodiscard]] int lane() const { return index % kLanes; }
+};
+
+/// Every lane's operands of a warp-wide instruction.
+template <class Operands>
+class Lanes {
+ public:
+  explicit Lanes(std::span<void* const> operands) : operands_(operands) {}
+  Operands& operator[](int lane) const { return *static_cast<Operands*>(operands_[lane]); }
+
+ private:
+  std::span<void* const> operands_;
+};
+
+class Scheduler {
+ public:
+  Scheduler(int threads, Random& random);
+
+  /// Runs `body` on every thread, and throws the first Fault. `advance` is called between turns to
+  /// finish asynchronous work; when no thread can run, it is told so and says whether it did any.
+  void run(const std::function<void()>& body, const std::function<bool(bool stuck)>& advance);
+
+  [[nodiscard]] int warp_count() const { return static_cast<int>(warps_.size()); }
+  [[nodiscard]] int live_warps() const { return live_warps_; }
+  void wake(WaitList& list);
+
+  // The rest is called by the running thread.
+
+  [[nodiscard]] Thread& current() const { return *current_; }
+  void yield();
+  void sleep(WaitList& list, const Explanation& waits_for);
+
+  /// Sleeps for as long as any other warp can run.
+  void linger();
+
+  /// Waits for all 32 lanes. The last one calls `execute(Lanes<Operands>)`.
+  template <class Operands, class Execute>
+  void converge(Operands& mine, const Execute& execute) {
+    if (join_warp(&mine)) execute(Lanes<Operands>(warps_[current_->warp()].operands));
+    yield();
+  }
+
+ private:
+  struct Warp {
+    u32 live = 0;
+    u32 runnable = 0;
+    u32 converging = 0;
+    u32 lingering = 0;
+    int weight = 1;
+    std::array<void*, kLanes> operands{};
+  };
+
+  static void thread_main();
+  void run_body();
+  bool join_warp(void* operands);
+  Fiber& next_in_turn();
+  void draw_weights();
+  int pick_warp();
+  bool wake_lingering_warp();
+  [[nodiscard]] std::string describe_lane(int warp, int lane) const;
+  [[nodiscard]] std::string describe_warp(int warp) const;
+  [[noreturn]] void report_deadlock() const;
+
+  Random& random_;
+  std::vector<Thread> threads_;
+  std::vector<Warp> warps_;
+  int live_warps_ = 0;
+  const std::function<void()>* body_ = nullptr;
+  std::string report_;
+
+  Fiber host_;
+  Thread* current_ = nullptr;
+  int turn_warp_ = 0;
+  u32 turn_lanes_ = 0;  ///< Those that have yet to run in this turn.
+  bool turn_ascends_ = true;
+};
+
+}  // namespace pagewarp::sim

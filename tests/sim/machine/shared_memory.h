@@ -1,0 +1,56 @@
+// A block's shared memory, with bounds, and a record of who last stored to each 16 bytes.
+#pragma once
+
+#include <vector>
+
+#include "device/types.h"
+
+namespace pagewarp::sim {
+
+/// Bytes of this value are a NaN in every floating-point format, and -1 as an integer.
+inline constexpr u8 kPoison = 0xFF;
+inline constexpr int kChunkBytes = 16;
+
+using Chunk = Vector<u8, kChunkBytes>;
+
+/// Where TMA and wgmma keep the byte at `address`, for a span of 16 (no swizzle) to 128 bytes.
+constexpr u32 swizzled(u32 address, u32 span_bytes) {
+  return address ^ (((address >> 7) & (span_bytes / kChunkBytes - 1)) << 4);
+}
+
+class SharedMemory {
+ public:
+  /// The hardware keeps the first kilobyte for itself.
+  static constexpr u32 kBase = 1024;
+
+  SharedMemory(int bytes, int threads);
+
+  /// The bytes at an address. Throws Fault unless they are in bounds and aligned.
+  u8* at(u32 address, int bytes, int alignment);
+
+  /// A store through the generic proxy: st.shared or cp.async.
+  void store(u32 address, const void* value, int bytes, int alignment, int thread);
+
+  /// A store through the async proxy: TMA.
+  void store_async(u32 address, const Chunk& value);
+
+  /// A load through the async proxy: wgmma. Throws Fault if the chunk's last store was generic and
+  /// neither its thread nor `thread` has passed a proxy fence since.
+  Chunk load_async(u32 address, int thread);
+
+  void fence_async_proxy(int thread) { fenced_at_[thread] = ++clock_; }
+
+ private:
+  struct GenericStore {
+    int thread = -1;
+    u32 time = 0;
+  };
+
+  int bytes_;
+  std::vector<Chunk> chunks_;
+  std::vector<GenericStore> last_store_;
+  std::vector<u32> fenced_at_;
+  u32 clock_ = 0;  ///< Counts fences.
+};
+
+}  // namespace pagewarp::sim
