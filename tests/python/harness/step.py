@@ -49,8 +49,7 @@ class Step:
         arguments = {name: self.tensors[name] for name in ("q", "k", "v", "out")}
         arguments |= {"causal": case.causal, "scale": case.scale, "layout": case.layout}
         arguments["lse"] = self.tensors["lse"] if case.with_lse else None
-        arguments |= changes
-        return self.plan.run(*(arguments.pop(name) for name in "qkv"), **arguments)
+        return self.plan.run(**arguments | changes)
 
     def enqueue(self):
         self.schedule()
