@@ -12,8 +12,6 @@
 namespace pagewarp {
 namespace {
 
-constexpr int kInvalidOption = 5;
-
 bool contains(const std::string& text, const char* part) {
   return text.find(part) != std::string::npos;
 }
@@ -124,7 +122,7 @@ void Nvrtc::check(int result, const char* action) const {
 void Nvrtc::fail(const KernelSource& source, int result, const std::string& log) const {
   const std::string compiler = "NVRTC " + to_string(version_);
   const std::string target = "sm_" + std::to_string(source.arch);
-  if (result == kInvalidOption && contains(log, "gpu-architecture")) {
+  if (result == kNvrtcInvalidOption && contains(log, "gpu-architecture")) {
     throw SetupError(compiler + " (" + path_ + ") cannot compile for " + target,
                      "Install " + compiler_needed_for(source.arch) + ".");
   }

@@ -10,6 +10,8 @@
 
 namespace pagewarp {
 
+inline constexpr int kNvrtcInvalidOption = 5;
+
 /// The entry points, under NVRTC's own names. Each returns 0 for success.
 struct NvrtcFunctions {
   int (*nvrtcVersion)(int* major, int* minor);
