@@ -14,7 +14,7 @@ struct DTypeInfo {
 
 constexpr DTypeInfo info_of(DType dtype) {
   switch (dtype) {
-    // clang-format off
+      // clang-format off
     case DType::kFloat16:    return {"float16", 2};
     case DType::kBFloat16:   return {"bfloat16", 2};
     case DType::kFloat32:    return {"float32", 4};

@@ -1,0 +1,81 @@
+"""Reads the attention shapes of one tensor-parallel rank from a Hugging Face `config.json`."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+# Each setting's current name comes first, then those of GPT-2, Falcon, ChatGLM and MPT.
+_QUERY_HEADS = ("num_attention_heads", "n_head", "n_heads")
+_KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_group_num")
+_HEAD_DIM = ("head_dim", "kv_channels")
+_HIDDEN_SIZE = ("hidden_size", "n_embd", "d_model")
+
+
+class Model(NamedTuple):
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+    dtype: str | None
+
+
+def read_model(path: Path) -> Model:
+    """The language model that `path`, or the `config.json` in that folder, describes."""
+    if path.is_dir():
+        path /= "config.json"
+    try:
+        return _model_of(json.loads(path.read_text(encoding="utf-8")))
+    except OSError as error:
+        raise ValueError(f"--config {path} cannot be read: {error.strerror}") from None
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise ValueError(f"--config {path} is not JSON: {error}") from None
+    except ValueError as error:
+        raise ValueError(f"--config {path}: {error}") from None
+
+
+def shard(model: Model, ranks: int) -> Model:
+    """One rank's share. With more ranks than KV heads, each rank has a copy of one."""
+    if model.query_heads % ranks or (model.kv_heads % ranks and ranks % model.kv_heads):
+        raise ValueError(
+            f"--tensor-parallel-size is {ranks}; it must divide the {model.query_heads} query "
+            f"heads, and divide or be a multiple of the {model.kv_heads} KV heads"
+        )
+    kv_heads = model.kv_heads // ranks if model.kv_heads % ranks == 0 else 1
+    return model._replace(query_heads=model.query_heads // ranks, kv_heads=kv_heads)
+
+
+def _model_of(outer: object) -> Model:
+    if not isinstance(outer, dict):
+        raise ValueError("it must hold a JSON object")
+    nested = outer.get("text_config")
+    config = nested if isinstance(nested, dict) else outer
+    if config.get("kv_lora_rank"):
+        raise ValueError("kv_lora_rank is set, and there are no kernels for latent attention")
+    query_heads = _required_count(config, _QUERY_HEADS)
+    multi_query = config.get("multi_query") and not config.get("new_decoder_architecture")
+    dtypes = (source.get(key) for source in (config, outer) for key in ("dtype", "torch_dtype"))
+    return Model(
+        query_heads=query_heads,
+        kv_heads=1 if multi_query else _count(config, _KV_HEADS) or query_heads,
+        head_dim=_count(config, _HEAD_DIM) or _required_count(config, _HIDDEN_SIZE) // query_heads,
+        dtype=next((dtype for dtype in dtypes if isinstance(dtype, str)), None),
+    )
+
+
+def _count(config: dict[str, Any], keys: tuple[str, ...]) -> int | None:
+    for key in keys:
+        value = config.get(key)
+        if value is None:
+            continue
+        if type(value) is not int or value < 1:
+            raise ValueError(f"{key} is {json.dumps(value)}; it must be a positive integer")
+        return value
+    return None
+
+
+def _required_count(config: dict[str, Any], keys: tuple[str, ...]) -> int:
+    value = _count(config, keys)
+    if value is None:
+        raise ValueError(f"{keys[0]} is missing")
+    return value
