@@ -65,7 +65,7 @@ struct Tile {
   static PW_INLINE u64 describe(ptx::SharedAddress start, int offset, int leading_bytes) {
     constexpr u64 kSwizzle128AndStride1024 = u64{0x40000040} << 32;
     const u32 constant = (offset >> 4) + ((leading_bytes >> 4) << 16);
-    return kSwizzle128AndStride1024 | (((start & 0x3FFFF) >> 4) + constant);
+    return kSwizzle128AndStride1024 | ((start >> 4) + constant);
   }
 };
 

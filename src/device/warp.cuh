@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/ptx/math.cuh"
+#include "device/ptx/memory.cuh"
 #include "device/ptx/thread.cuh"
 #include "device/types.h"
 
@@ -41,5 +42,29 @@ PW_INLINE void quad_transpose(Vector<u32, 4>& words) {
     }
   }
 }
+
+/// A record that a warp loads with one instruction and keeps in one register: a word in each lane.
+/// The whole warp calls both members.
+template <class T>
+class WarpRecord {
+ public:
+  explicit PW_INLINE WarpRecord(const T* address)
+      : word_(ptx::load_global(reinterpret_cast<const u32*>(address) +
+                               lesser(lane_index(), kWords - 1))) {}
+
+  [[nodiscard]] PW_INLINE T get() const {
+    struct {
+      u32 at[kWords];
+    } words;
+    PW_UNROLL
+    for (int i = 0; i < kWords; ++i) words.at[i] = ptx::shuffle(word_, i);
+    return __builtin_bit_cast(T, words);
+  }
+
+ private:
+  static constexpr int kWords = sizeof(T) / 4;
+  static_assert(kWords <= 32);
+  u32 word_;
+};
 
 }  // namespace pagewarp

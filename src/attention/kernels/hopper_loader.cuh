@@ -29,9 +29,14 @@ struct Rings {
   static constexpr int kValueBarriersAt = kKeyBarriersAt + KeyRing::kBarrierBytes;
   static_assert(kValueBarriersAt + ValueRing::kBarrierBytes == kConfig.shared_bytes());
 
-  QueryRing queries{ptx::shared_base(), ptx::shared_base() + kQueryBarriersAt};
-  KeyRing keys{ptx::shared_base() + kKeysAt, ptx::shared_base() + kKeyBarriersAt};
-  ValueRing values{ptx::shared_base() + kValuesAt, ptx::shared_base() + kValueBarriersAt};
+  QueryRing queries;
+  KeyRing keys;
+  ValueRing values;
+
+  explicit PW_INLINE Rings(ptx::SharedAddress base)
+      : queries(base, base + kQueryBarriersAt),
+        keys(base + kKeysAt, base + kKeyBarriersAt),
+        values(base + kValuesAt, base + kValueBarriersAt) {}
 };
 
 template <class AnyRing>

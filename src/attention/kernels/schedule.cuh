@@ -84,11 +84,14 @@ class Balancer {
   /// The work of this thread's block, once all has been shared out.
   [[nodiscard]] PW_INLINE BlockWork block_work() const {
     BlockWork work{};
-    work.count = dealt_ + greater(run_end_[block_] - run_begin_[block_], 0);
-    work.dealt = dealt_;
-    work.stride = blocks_;
-    work.run_begin = run_begin_[block_];
-    if (work.count > 0) work.first = ptx::load_global(plan_.lists.items + work.position(block_, 0));
+    work.range = {.plan_tag = 0,
+                  .count = dealt_ + greater(run_end_[block_] - run_begin_[block_], 0),
+                  .dealt = dealt_,
+                  .stride = blocks_,
+                  .run_begin = run_begin_[block_]};
+    if (work.range.count > 0) {
+      work.first = ptx::load_global(plan_.lists.items + work.range.position(block_, 0));
+    }
     return work;
   }
 
@@ -249,7 +252,7 @@ PW_KERNEL(attention_schedule, kScheduleThreads, 1, ScheduleArgs) {
     balancer.pour();
     work = balancer.block_work();
   }
-  work.plan_tag = args.plan_tag;
+  work.range.plan_tag = args.plan_tag;
   if (ptx::thread_index() < plan.blocks) {
     ptx::store_global(plan.lists.blocks + ptx::thread_index(), work);
   }

@@ -11,6 +11,7 @@
 #include "device/ptx/thread.cuh"
 #include "device/tile.cuh"
 #include "device/types.h"
+#include "device/warp.cuh"
 
 namespace pagewarp::attn {
 
@@ -84,23 +85,26 @@ struct Task : WorkItem {
   }
 };
 
-/// Calls `work(task)` for each task of this block that has rows.
+/// Calls `work(task)` for each task of this block that has rows. Whole warps call it.
 template <class Work>
 PW_INLINE void for_each_task(const RunArgs& args, Work work) {
-  const BlockWork* mine = args.lists.blocks + ptx::block_index();
-  const BlockWork list = ptx::load_global(mine);
-  if (list.plan_tag != args.plan_tag) {
-    if (ptx::thread_index() == 0) {
-      ptx::store_global(args.status, PlanStatus{args.plan_tag, kNotScheduled});
-    }
-    return;
+  const int block = ptx::block_index();
+  const BlockWork* mine = args.lists.blocks + block;
+  WarpRecord<WorkItem> item(&mine->first);
+  const ItemRange range = WarpRecord<ItemRange>(&mine->range).get();
+  const bool scheduled = range.plan_tag == args.plan_tag;
+  if (!scheduled && ptx::thread_index() == 0) {
+    ptx::store_global(args.status, PlanStatus{args.plan_tag, kNotScheduled});
   }
+  // The first item is unpacked outside the loop, or its load would be put off until here.
+  WorkItem current = item.get();
+  const int count = scheduled ? range.count : 0;
   PW_NO_UNROLL
-  for (int i = 0; i < list.count; ++i) {
-    const WorkItem* item =
-        i == 0 ? &mine->first : args.lists.items + list.position(ptx::block_index(), i);
-    const Task task(args, ptx::load_global(item));
+  for (int next = 1; next <= count; ++next) {
+    const Task task(args, current);
+    item = WarpRecord<WorkItem>(args.lists.items + range.position(block, lesser(next, count - 1)));
     if (task.rows > 0) work(task);
+    current = item.get();
   }
 }
 

@@ -56,8 +56,8 @@ class Turns {
 
 class MathGroup {
  public:
-  PW_INLINE MathGroup(const RunArgs& args, int math_warp)
-      : args_(args), first_row_(math_warp * 16), turns_(math_warp / 4) {}
+  PW_INLINE MathGroup(const RunArgs& args, const Rings& rings, int math_warp)
+      : args_(args), first_row_(math_warp * 16), turns_(math_warp >> 2), rings_(rings) {}
 
   PW_INLINE void run() {
     for_each_task(args_, [&](const Task& task) {
@@ -102,17 +102,20 @@ class MathGroup {
     await_scores<0>(scores);
     fragment.weigh(args_, scores, task.first_key(0));  // The sums are still zero.
     pack_weights<kType>(weights, scores);
+    if (task.steps.count > 1) rings_.keys.wait_until_full();
 
     PW_NO_UNROLL
     for (int step = 1; step < task.steps.count; ++step) {
-      rings_.keys.wait_until_full();
       turns_.wait();
       issue_scores(scores);
       issue_values(fragment, weights);
       turns_.pass();
       await_scores<1>(scores);
       const Rescale rescale = fragment.weigh(args_, scores, task.first_key(step));
+      // ptxas moves a wgmma wait up past arithmetic, which would undo the overlap. It does not
+      // move one past a loop, so the wait for the next keys stands here.
       ptx::pin_registers(scores);
+      if (step + 1 < task.steps.count) rings_.keys.wait_until_full();
       await_values(fragment, weights);
       rescale.apply(fragment.sums);
       pack_weights<kType>(weights, scores);
@@ -188,7 +191,8 @@ class MathGroup {
 };
 
 PW_KERNEL(attention_wide_hopper, kThreads, 1, HopperArgs) {
-  const Rings rings;
+  // The shuffle keeps the address in a register; ptxas would rebuild it slowly in every step.
+  const Rings rings(ptx::shuffle(ptx::shared_base(), 0));
   if (ptx::thread_index() == 0) {
     rings.queries.initialize(kWarpsPerRing, kMathWarps);
     rings.keys.initialize(kWarpsPerRing, kMathWarps);
@@ -213,7 +217,7 @@ PW_KERNEL(attention_wide_hopper, kThreads, 1, HopperArgs) {
     }
   } else {
     ptx::grow_registers<kMathRegisters>();
-    MathGroup(args.run, warp - 4).run();
+    MathGroup(args.run, rings, warp - 4).run();
   }
 }
 

@@ -27,8 +27,7 @@ struct alignas(16) WorkItem {
 };
 
 /// A block's items: `dealt` of them `stride` apart from its own index, then a consecutive run.
-struct alignas(16) BlockWork {
-  WorkItem first;  ///< A copy, which saves a round trip to memory before the first load.
+struct ItemRange {
   u32 plan_tag;
   int count;
   int dealt;
@@ -38,6 +37,11 @@ struct alignas(16) BlockWork {
   [[nodiscard]] constexpr int position(int block, int i) const {
     return i < dealt ? (i * stride) + block : run_begin + (i - dealt);
   }
+};
+
+struct BlockWork {
+  ItemRange range;
+  WorkItem first;  ///< A copy, which saves a round trip to memory before the first load.
 };
 
 /// The workspace starts out as garbage. `faults` counts only once `plan_tag` is the plan's.
@@ -104,12 +108,12 @@ constexpr int kMaxBlocks = kScheduleThreads;
 struct CostModel {
   static constexpr int kStepCost = 8;
 
-  int item;           ///< Of starting and finishing an item.
-  int split;          ///< What a block loses if items are split at all.
-  int merge;          ///< Of merging one more piece.
-  int least_piece;    ///< In steps.
-  int spare_percent;  ///< Of the blocks, how many can idle at no cost, as memory is the limit.
-  int step_time;      ///< SM time of a step, in a unit that the two kernels share.
+  int item;               ///< Of starting and finishing an item.
+  int split;              ///< What a block loses if items are split at all.
+  int merge;              ///< Of merging one more piece.
+  int least_piece;        ///< In steps.
+  int spare_percent = 0;  ///< Of the blocks, how many can idle at no cost, as memory is the limit.
+  int step_time;          ///< SM time of a step, in a unit that the two kernels share.
 };
 
 /// What the schedule knows about one kernel.
