@@ -65,7 +65,7 @@ def compile_kernel(kernel: Any, variant: Variant) -> str | None:
     """Prints what ptxas warns of. Returns the failure, if there is one."""
     try:
         log, _ = kernel.compile()
-    except Exception as error:  # noqa: BLE001
+    except Exception as error:
         return describe(error)
     for line in filter(PTXAS_WARNING.search, log.splitlines()):
         print(f"ptxas, {kernel.entry} of {variant}: {line.strip()[:300]}\n", end="", flush=True)
@@ -77,25 +77,24 @@ def compile_folder(sweep: Sweep, kernel_dir: str, arch: int) -> None:
     from pagewarp._compile import attention_kernels  # noqa: PLC0415 (the timer starts first)
 
     pairs = [(case, v) for case in sweep for v in sweep[case] if v.kernel_dir == kernel_dir]
-    failures, texts, kernels = {}, {}, {}
+    failures, kernels, first_users = {}, {}, {}
     for case, variant in pairs:
         try:
             with environment(variant.variables()):
-                found = attention_kernels(arch, kernel_set=case.kernel_set or "auto", **case.spec())
-        except Exception as error:  # noqa: BLE001
+                found = attention_kernels(arch, case.kernel_set, **case.spec())
+        except Exception as error:
             failures[case, variant] = describe(error)
             continue
-        texts[case, variant] = [kernel.text for kernel in found]
-        for kernel in found:
-            kernels.setdefault(kernel.text, (kernel, variant))
+        kernels[case, variant] = found
+        first_users = dict.fromkeys(found, variant) | first_users
     # The environment belongs to the process, so it stays still while the threads run.
     with (
         environment(Variant(kernel_dir=kernel_dir).variables()),
         ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), 32)) as pool,
     ):
-        jobs = {text: pool.submit(compile_kernel, *job) for text, job in kernels.items()}
-    for pair, own_texts in texts.items():
-        if failure := next(filter(None, (jobs[text].result() for text in own_texts)), None):
+        jobs = {kernel: pool.submit(compile_kernel, kernel, v) for kernel, v in first_users.items()}
+    for pair, found in kernels.items():
+        if failure := next(filter(None, (jobs[kernel].result() for kernel in found)), None):
             failures[pair] = failure
     for (case, variant), failure in failures.items():
         report(case, variant, f"DOES NOT BUILD: {failure}")
@@ -117,7 +116,7 @@ def serve_timings(pipe: Connection, rounds: int, rest_seconds: float) -> None:
             try:
                 with environment(variant.variables()):
                     timers[variant] = GraphTimer(work.candidate(), work.copies)
-            except Exception as error:  # noqa: BLE001
+            except Exception as error:
                 pipe.send(("failed", f"FAILED: {describe(error)}"))
                 try:
                     torch.cuda.synchronize()

@@ -262,10 +262,10 @@ def test_a_plan_inherits_nothing_from_earlier_steps(target):
 
 
 @cases(mixed=Case(MIXED), split=SPLIT_BOTH)
-def test_results_repeat_bit_for_bit(target, case):
+def test_results_repeat_bit_for_bit(target, case, pytestconfig):
     first = check(target, case)
     step = Step(target, Batch(case))
-    for repeat in range(20 if step.target.oracle_device != "cpu" else 3):
+    for repeat in range(2 if pytestconfig.getoption("target") == "sim" else 20):
         step.load(step.batch)
         if repeat % 2 == 0:
             step.schedule()

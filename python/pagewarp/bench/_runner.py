@@ -64,7 +64,7 @@ def _run_case(case: Case, *, with_peers: bool) -> Iterator[Result]:
     for impl, measure in jobs.items():
         try:
             result = Result(case.name, impl, device, measure())
-        except Exception as error:  # noqa: BLE001 (a peer may raise anything)
+        except Exception as error:
             result = Result(case.name, impl, device, failure=describe(error))
         yield result
 

@@ -4,8 +4,10 @@ import torch
 
 import pagewarp
 from harness import oracle
-from harness.batch import UNWRITTEN, Batch, unwritten
+from harness.batch import UNWRITTEN, Batch
 from harness.targets import storage_of
+
+LARGE_SCORES = 1 << 21  # From here on the oracle is worth the trip to a GPU, if the target has one.
 
 
 def make_workspace(target, spec, share=1):
@@ -14,7 +16,7 @@ def make_workspace(target, spec, share=1):
     if size.preferred == 0:
         return None
     extra = int((size.preferred - size.minimum) * share)
-    return target.put(unwritten((size.minimum + extra,), torch.uint8))
+    return target.poisoned_bytes(size.minimum + extra)
 
 
 class Step:
@@ -73,27 +75,29 @@ def check(target, case, status=pagewarp.Status.OK):
     return step.verify(status)
 
 
-def verify(batch, out, lse, device="cpu", **changes):
+def verify(batch, out, lse, fast_device="cpu", **changes):
     """The rows of `batch.requests` match the oracle, and nothing else in the storage is written."""
     case = batch.case
     options = {"causal": case.causal, "scale": case.scale} | changes
-    exact_out = torch.zeros(out.shape, dtype=torch.float64, device=device)
-    exact_lse = torch.zeros(lse.shape, dtype=torch.float64, device=device)
+    exact_out = torch.zeros(out.shape, dtype=torch.float64)
+    exact_lse = torch.zeros(lse.shape, dtype=torch.float64)
     owned = torch.zeros(len(out), dtype=torch.bool)
     for request in batch.requests:
         rows = slice(request.first_row, request.first_row + len(request.q))
+        scores = len(request.q) * len(request.k) * case.heads[0]
+        device = fast_device if scores >= LARGE_SCORES else "cpu"
         inputs = (tensor.to(device) for tensor in (request.q, request.k, request.v))
-        exact_out[rows], exact_lse[rows] = oracle.attend(*inputs, **options)
+        exact_out[rows], exact_lse[rows] = (t.cpu() for t in oracle.attend(*inputs, **options))
         owned[rows] = True
     assert owned.any(), "no request has a query, so there is nothing to compare"
 
     bound = oracle.BOUNDS[case.dtype]
-    oracle.assert_rows_close(_only(out, owned).to(device), exact_out, bound)
+    oracle.assert_rows_close(_only(out, owned), exact_out, bound)
     assert_unwritten(out, but=owned)
     if case.with_lse:
         # With equal scores the sum counts the visible keys, and one too many or few must show.
         lse_bound = 2e-5 if case.scores == "zero" else bound
-        oracle.assert_lse_close(_only(lse, owned).to(device), exact_lse, lse_bound)
+        oracle.assert_lse_close(_only(lse, owned), exact_lse, lse_bound)
     assert_unwritten(lse, but=owned if case.with_lse else None)
 
 

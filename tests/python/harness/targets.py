@@ -37,6 +37,9 @@ class TorchTarget:
     def put(self, tensor):
         return _viewed_like(storage_of(tensor).to(self.device, copy=True), tensor)
 
+    def poisoned_bytes(self, count):
+        return torch.full((count,), 0xFF, dtype=torch.uint8, device=self.device)
+
     def get(self, placed):
         return _viewed_like(storage_of(placed).to("cpu", copy=True), placed)
 
@@ -73,6 +76,9 @@ class DriverTarget:
         placed = DriverTensor(alias, self.index)
         self.write(placed, tensor)
         return placed
+
+    def poisoned_bytes(self, count):
+        return self.put(torch.full((count,), 0xFF, dtype=torch.uint8))
 
     def get(self, placed):
         source = storage_of(placed.alias)
