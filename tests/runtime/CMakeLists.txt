@@ -21,6 +21,15 @@ target_compile_options(runtime_tests PRIVATE -O0)
 add_dependencies(runtime_tests runtime_fetcher stub_cuda_12 stub_cuda_13)
 gtest_discover_tests(runtime_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
 
+add_executable(runtime_device_tests cuda_device_test.cc)
+target_link_libraries(runtime_device_tests PRIVATE pagewarp GTest::gmock_main)
+target_include_directories(runtime_device_tests PRIVATE ..)
+target_compile_options(runtime_device_tests PRIVATE -O0)
+add_dependencies(runtime_device_tests pagewarp_sim)
+add_test(NAME Gpu.OnTheSimulator COMMAND runtime_device_tests)
+set_tests_properties(Gpu.OnTheSimulator PROPERTIES TIMEOUT 120 ENVIRONMENT
+  "PAGEWARP_DRIVER_LIBRARY=$<TARGET_FILE:pagewarp_sim>;PAGEWARP_NVRTC_LIBRARY=$<TARGET_FILE:pagewarp_sim>")
+
 find_path(PAGEWARP_CUDA_HEADERS nvrtc.h HINTS ENV CUDA_HOME PATHS /usr/local/cuda
           PATH_SUFFIXES include)
 if(EXISTS ${PAGEWARP_CUDA_HEADERS}/cuda.h)
