@@ -42,6 +42,16 @@ if(PAGEWARP_HAS_CF_PROTECTION)
   target_compile_options(pagewarp_sim PRIVATE -fcf-protection=none)
 endif()
 
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/tests/CMakeLists.txt)
-  add_subdirectory(tests)
-endif()
+# add_simulator_test(NAME ARCH COMMAND...) runs a command on simulated GPUs of that architecture.
+function(add_simulator_test name arch)
+  add_test(NAME ${name} COMMAND ${ARGN})
+  set_property(TEST ${name} PROPERTY ENVIRONMENT
+    PAGEWARP_DRIVER_LIBRARY=$<TARGET_FILE:pagewarp_sim>
+    PAGEWARP_NVRTC_LIBRARY=$<TARGET_FILE:pagewarp_sim>
+    PAGEWARP_CACHE_DIR=$<TARGET_FILE_DIR:pagewarp_sim>/cache
+    PAGEWARP_SIM_ARCH=${arch}
+    PAGEWARP_REQUIRE_GPU=1)
+  set_property(TEST ${name} PROPERTY TIMEOUT 600)
+endfunction()
+
+add_subdirectory(tests)

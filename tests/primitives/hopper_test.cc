@@ -1,0 +1,164 @@
+#include <array>
+#include <utility>
+
+#include "primitives/programs.h"
+
+namespace pagewarp::test {
+namespace {
+
+constexpr int kDepth = 16 * kWgmmaSteps;
+constexpr int kABytes = 64 * kDepth * 2;
+constexpr int kNoSwizzle = 16;
+
+class Hopper : public PrimitiveTest {
+ protected:
+  void SetUp() override {
+    PrimitiveTest::SetUp();
+    if (IsSkipped() || HasFatalFailure()) return;
+    if (device().limits().arch != 90) GTEST_SKIP() << "these instructions need sm_90";
+  }
+
+  [[nodiscard]] testing::AssertionResult gives(const Args& args, const Words& in,
+                                               const Words& expected) const {
+    return run(kHopperCases, args, in, expected, {});
+  }
+
+  void expect_box(std::array<int, 4> at, int target_offset, int element_bytes) const;
+  void expect_product(Case which, int n, int span_bytes) const;
+};
+
+TEST_F(Hopper, MbarrierPhases) {
+  EXPECT_TRUE(gives({.which = Case::kMbarrier}, scrambled_rows(kHandovers), handed_over_rows()));
+}
+
+TEST_F(Hopper, MovingRegistersKeepsTheirValues) {
+  const Words expected = words_from(
+      kRegisterThreads, [](int thread) { return scrambled(thread) + (thread < 128 ? 24 : 240); });
+  EXPECT_TRUE(run(kMoveRegisters, {}, scrambled_rows(3), expected, {}));
+}
+
+/// Loads 128 bytes x 8 x 2 x 1 from an array of 208 bytes x 12 x 3 x 2, whose strides have gaps and
+/// are not in order.
+void Hopper::expect_box(std::array<int, 4> at, int target_offset, int element_bytes) const {
+  const Words array = words_from(6144, scrambled);
+  const DeviceWords source(device(), array);
+  const TensorMap map = device().tensor_map({.data = source.data(),
+                                             .element_bytes = element_bytes,
+                                             .rank = 4,
+                                             .sizes = {208U / element_bytes, 12, 3, 2},
+                                             .stride_bytes = {768, 256, 12288},
+                                             .box = {128U / element_bytes, 8, 2, 1}});
+  const Words expected = words_from(16 * 32, [&](int word) {
+    const int row = word / 32;
+    const int chunk = (word % 32 / 4) ^ ((row + (target_offset / 128)) % 8);
+    const int byte = (at[0] * element_bytes) + (16 * chunk) + (4 * (word % 4));
+    const int y = at[1] + (row % 8);
+    const int z = at[2] + (row / 8);
+    const bool inside =
+        byte >= 0 && byte < 208 && y >= 0 && y < 12 && z >= 0 && z < 3 && at[3] >= 0 && at[3] < 2;
+    return inside ? array[(byte + (768 * y) + (256 * z) + (12288 * at[3])) / 4] : 0;
+  });
+  const Args args{.map = map,
+                  .which = Case::kTma,
+                  .coordinates = {at[0], at[1], at[2], at[3]},
+                  .target_offset = target_offset};
+  EXPECT_TRUE(gives(args, {0}, expected));
+}
+
+TEST_F(Hopper, TmaSwizzles) { expect_box({8, 3, 1, 1}, 1024, 2); }
+TEST_F(Hopper, TmaOfBytes) { expect_box({32, 3, 1, 1}, 0, 1); }
+TEST_F(Hopper, TmaSwizzlesByAddressNotByRowOfTheBox) { expect_box({0, 0, 0, 0}, 384, 2); }
+TEST_F(Hopper, TmaGivesZerosPastTheEnds) { expect_box({64, 7, 2, 0}, 0, 2); }
+TEST_F(Hopper, TmaGivesZerosBeforeTheStarts) { expect_box({-16, -3, -1, 1}, 0, 2); }
+TEST_F(Hopper, TmaCountsTheBytesOfABoxThatIsWhollyOutside) { expect_box({0, 0, 0, -1}, 0, 2); }
+
+/// A matrix in shared memory: lines along its major axis, cut into panels `span_bytes` wide.
+struct Panels {
+  int start;
+  int lines;
+  int span_bytes;
+
+  [[nodiscard]] int panel_bytes() const { return lines * span_bytes; }
+
+  [[nodiscard]] int unswizzled(int line, int element) const {
+    return start + (2 * element / span_bytes * panel_bytes()) + (line * span_bytes) +
+           (2 * element % span_bytes);
+  }
+
+  void put(Words& image, int line, int element, u32 bits) const {
+    const int lines_per_step = 128 / span_bytes;
+    const int byte = unswizzled(line, element) ^ (16 * (line / lines_per_step % (span_bytes / 16)));
+    image[byte / 4] |= bits << (8 * (byte % 4));
+  }
+
+  [[nodiscard]] u64 descriptor(int step, bool k_major) const {
+    const u64 mode = span_bytes == 128 ? 1 : span_bytes == 64 ? 2 : span_bytes == 32 ? 3 : 0;
+    const u64 address = k_major ? unswizzled(0, 16 * step) : unswizzled(16 * step, 0);
+    u64 leading = k_major && mode != 0 ? 16 : panel_bytes();
+    u64 stride = u64{8} * span_bytes;
+    if (!k_major && mode == 0) std::swap(leading, stride);
+    return address >> 4 | leading >> 4 << 16 | stride >> 4 << 32 | mode << 62;
+  }
+};
+
+struct Operands {
+  Args args;
+  Words image;
+};
+
+/// A fills the start of shared memory, as a matrix or as rows of registers, and B follows.
+Operands lay_out(Case which, Element type, int n, int span_bytes) {
+  const bool in_registers = which == Case::kWgmmaRegisters || which == Case::kWgmmaWidest;
+  const bool k_major = which != Case::kWgmmaRegisters && which != Case::kWgmmaTransposed;
+  const Panels a{0, 64, span_bytes};
+  const Panels b{kABytes, k_major ? n : kDepth, span_bytes};
+  Operands operands{{.which = which, .type = type}};
+  if (in_registers) {
+    operands.image = rows_from(4 * kWgmmaSteps, [&](int row, int thread) {
+      return a_register(type, thread, row % 4, 16 * (row / 4));
+    });
+  }
+  operands.image.resize((kABytes + (2 * n * kDepth)) / 4);
+  for (int k = 0; k < kDepth; ++k) {
+    for (int m = 0; m < 64 && !in_registers; ++m)
+      a.put(operands.image, m, k, encode(type, a_value(m, k)));
+    for (int i = 0; i < n; ++i)
+      b.put(operands.image, k_major ? i : k, k_major ? k : i, encode(type, b_value(i, k)));
+  }
+  for (int step = 0; step < kWgmmaSteps; ++step) {
+    operands.args.a_descriptors[step] = a.descriptor(step, true);
+    operands.args.b_descriptors[step] = b.descriptor(step, k_major);
+  }
+  return operands;
+}
+
+void Hopper::expect_product(Case which, int n, int span_bytes) const {
+  const Words expected = rows_from(
+      n / 2, [](int i, int thread) { return float_bits(product_at(thread, i, 0, kDepth)); });
+  for (const Element type : {Element::kF16, Element::kBF16}) {
+    const auto [args, image] = lay_out(which, type, n, span_bytes);
+    EXPECT_TRUE(gives(args, image, expected)) << (type == Element::kF16 ? "f16" : "bf16");
+  }
+}
+
+TEST_F(Hopper, WgmmaKMajorSwizzle128) { expect_product(Case::kWgmmaShared, 48, 128); }
+TEST_F(Hopper, WgmmaKMajorSwizzle64) { expect_product(Case::kWgmmaShared, 48, 64); }
+TEST_F(Hopper, WgmmaKMajorSwizzle32) { expect_product(Case::kWgmmaShared, 48, 32); }
+TEST_F(Hopper, WgmmaKMajorUnswizzled) { expect_product(Case::kWgmmaShared, 48, kNoSwizzle); }
+TEST_F(Hopper, WgmmaNMajorSwizzle128) { expect_product(Case::kWgmmaTransposed, 128, 128); }
+TEST_F(Hopper, WgmmaNMajorSwizzle64) { expect_product(Case::kWgmmaTransposed, 128, 64); }
+TEST_F(Hopper, WgmmaNMajorSwizzle32) { expect_product(Case::kWgmmaTransposed, 128, 32); }
+TEST_F(Hopper, WgmmaNMajorUnswizzled) { expect_product(Case::kWgmmaTransposed, 128, kNoSwizzle); }
+TEST_F(Hopper, WgmmaFromRegistersNMajor) { expect_product(Case::kWgmmaRegisters, 128, 128); }
+TEST_F(Hopper, WgmmaFromRegistersKMajorWidest) { expect_product(Case::kWgmmaWidest, 256, 128); }
+
+TEST_F(Hopper, WgmmaGroupsFinishInOrder) {
+  const Words expected = rows_from(16, [](int row, int thread) {
+    return float_bits(product_at(thread, row % 8, 16 * (row / 8), 16));
+  });
+  const auto [args, image] = lay_out(Case::kWgmmaGroups, Element::kBF16, 16, 128);
+  EXPECT_TRUE(gives(args, image, expected));
+}
+
+}  // namespace
+}  // namespace pagewarp::test

@@ -1,0 +1,171 @@
+// The instructions of sm_90a. hopper_test.cc says what each case must give.
+#pragma once
+
+#include "device/ptx/math.cuh"
+#include "device/ptx/mbarrier.cuh"
+#include "device/ptx/memory.cuh"
+#include "device/ptx/thread.cuh"
+#include "device/ptx/tma.cuh"
+#include "device/ptx/wgmma.cuh"
+#include "kernels/args.h"
+
+namespace pagewarp::test {
+
+PW_INLINE ptx::SharedAddress slot(int index) { return ptx::shared_base() + (4 * index); }
+PW_INLINE ptx::SharedAddress barrier(int index) {
+  return ptx::shared_base() + kSharedBytes - (8 * (index + 1));
+}
+
+PW_INLINE void init_barriers(int first_arrivals, int second_arrivals) {
+  if (ptx::thread_index() == 0) {
+    ptx::mbarrier_init(barrier(0), first_arrivals);
+    ptx::mbarrier_init(barrier(1), second_arrivals);
+    ptx::fence_mbarrier_init();
+  }
+  ptx::sync_block();
+}
+
+/// The lower 64 threads hand rows to the upper 64, through a `full` and an `empty` barrier.
+PW_INLINE void hand_over(const Args& args) {
+  const int thread = ptx::thread_index();
+  init_barriers(64, 64);
+  for (int row = 0; row < kHandovers; ++row) {
+    const int word = (row * kThreads) + thread;
+    if (thread < 64) {
+      ptx::mbarrier_wait(barrier(1), (row & 1) ^ 1);
+      ptx::store_shared(slot(thread), ptx::load_global(args.in + word));
+      ptx::mbarrier_arrive(barrier(0));
+    } else {
+      ptx::mbarrier_wait(barrier(0), row & 1);
+      ptx::store_global(args.out + word, ptx::load_shared<u32>(slot(thread - 64)));
+      ptx::mbarrier_arrive(barrier(1));
+    }
+  }
+}
+
+/// Writes out the box as it lies in shared memory.
+PW_INLINE void load_box(const Args& args) {
+  init_barriers(1, 1);
+  if (ptx::thread_index() == 0) {
+    const int* at = args.coordinates;
+    ptx::prefetch_tensor_map(args.map);
+    ptx::mbarrier_arrive_expecting(barrier(0), 4 * args.out_words);
+    ptx::tma_load(slot(0) + args.target_offset, args.map, at[0], at[1], at[2], at[3], barrier(0));
+  }
+  ptx::mbarrier_wait(barrier(0), 0);
+  for (int word = ptx::thread_index(); word < args.out_words; word += kThreads) {
+    ptx::store_global(args.out + word, ptx::load_shared<u32>(slot(word) + args.target_offset));
+  }
+}
+
+/// The input is an image of shared memory. A's registers are rows at its start.
+PW_INLINE void fill_shared(const Args& args) {
+  for (int word = ptx::thread_index(); word < args.in_words; word += kThreads) {
+    ptx::store_shared(slot(word), ptx::load_global(args.in + word));
+  }
+  ptx::fence_async_proxy();
+  ptx::sync_block();
+}
+
+PW_INLINE u64 placed(u64 descriptor) { return descriptor + (ptx::shared_base() >> 4); }
+
+template <int kCount>
+PW_INLINE void write_rows(const Args& args, int first_row, float (&d)[kCount]) {
+  ptx::pin_registers(d);
+  PW_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    ptx::store_global(args.out + ((first_row + i) * kThreads) + ptx::thread_index(),
+                      ptx::bits_of(d[i]));
+  }
+}
+
+/// The first step must overwrite what the accumulator held.
+template <Element kType, int kN, bool kRegisters, bool kTransposeB>
+PW_INLINE void multiply_as(const Args& args) {
+  float d[kN / 2];
+  u32 a[kWgmmaSteps][4];
+  PW_UNROLL
+  for (float& value : d) value = 7;
+  PW_UNROLL
+  for (int step = 0; step < kWgmmaSteps; ++step) {
+    PW_UNROLL
+    for (int r = 0; r < 4; ++r)
+      a[step][r] = ptx::load_shared<u32>(slot((((4 * step) + r) * kThreads) + ptx::thread_index()));
+    ptx::pin_registers(a[step]);
+  }
+  ptx::pin_registers(d);
+  ptx::wgmma_fence();
+  PW_UNROLL
+  for (int step = 0; step < kWgmmaSteps; ++step) {
+    const u64 b = placed(args.b_descriptors[step]);
+    if constexpr (kRegisters) {
+      ptx::wgmma<kType, kTransposeB>(d, a[step], b, step > 0);
+    } else {
+      ptx::wgmma<kType, kTransposeB>(d, placed(args.a_descriptors[step]), b, step > 0);
+    }
+  }
+  ptx::wgmma_commit();
+  ptx::wgmma_wait<0>();
+  write_rows(args, 0, d);
+}
+
+template <int kN, bool kRegisters, bool kTransposeB>
+PW_INLINE void multiply(const Args& args) {
+  fill_shared(args);
+  if (args.type == Element::kF16) {
+    multiply_as<Element::kF16, kN, kRegisters, kTransposeB>(args);
+  } else {
+    multiply_as<Element::kBF16, kN, kRegisters, kTransposeB>(args);
+  }
+}
+
+/// Steps 0 and 1 are groups of their own, and the first is read while the second may be running.
+PW_INLINE void multiply_in_groups(const Args& args) {
+  fill_shared(args);
+  float d[2][8] = {};
+  ptx::pin_registers(d[0]);
+  ptx::pin_registers(d[1]);
+  ptx::wgmma_fence();
+  PW_UNROLL
+  for (int step = 0; step < 2; ++step) {
+    ptx::wgmma<Element::kBF16, false>(d[step], placed(args.a_descriptors[step]),
+                                      placed(args.b_descriptors[step]), true);
+    ptx::wgmma_commit();
+  }
+  ptx::wgmma_wait<1>();
+  write_rows(args, 0, d[0]);
+  ptx::wgmma_wait<0>();
+  write_rows(args, 8, d[1]);
+}
+
+PW_KERNEL(hopper_cases, kThreads, 1, Args) {
+  ptx::wait_for_previous_kernel();
+  // clang-format off
+  switch (args.which) {
+    case Case::kMbarrier: return hand_over(args);
+    case Case::kTma: return load_box(args);
+    case Case::kWgmmaShared: return multiply<48, false, false>(args);
+    case Case::kWgmmaTransposed: return multiply<128, false, true>(args);
+    case Case::kWgmmaRegisters: return multiply<128, true, true>(args);
+    case Case::kWgmmaWidest: return multiply<256, true, false>(args);
+    case Case::kWgmmaGroups: return multiply_in_groups(args);
+    default: return;
+  }
+  // clang-format on
+}
+
+/// The three warpgroups start with 168 registers each, and use all 504 afterwards.
+PW_KERNEL(move_registers, kRegisterThreads, 1, Args) {
+  ptx::wait_for_previous_kernel();
+  const int thread = ptx::thread_index();
+  const u32 value = ptx::load_global(args.in + thread);
+  if (ptx::shuffle(thread, 0) < 128) {
+    ptx::shrink_registers<24>();
+    ptx::store_global(args.out + thread, value + 24);
+  } else {
+    ptx::grow_registers<240>();
+    ptx::store_global(args.out + thread, value + 240);
+  }
+}
+
+}  // namespace pagewarp::test

@@ -1,0 +1,20 @@
+// The kernels of this folder, as CMake embeds them.
+#pragma once
+
+#include "primitives/fixture.h"
+
+namespace pagewarp::test {
+
+inline constexpr const char* kPortableProgram =
+#include "portable_program.inc"
+    ;
+
+inline constexpr const char* kHopperProgram =
+#include "hopper_program.inc"
+    ;
+
+inline constexpr Entry kPortableCases{"portable_cases", kPortableProgram, kThreads};
+inline constexpr Entry kHopperCases{"hopper_cases", kHopperProgram, kThreads};
+inline constexpr Entry kMoveRegisters{"move_registers", kHopperProgram, kRegisterThreads};
+
+}  // namespace pagewarp::test
