@@ -130,6 +130,7 @@ bool Arguments::flag(const char* name) {
 
 int Arguments::integer(const char* name) {
   const ffi::AnyView value = next(name);
+  if (value.type_index() == kTVMFFIBigInt) fail_kind(name, value, "one of 32 bits");
   if (value.type_index() != kTVMFFIInt) fail_kind(name, value, "an int");
   const auto wide = value.cast<std::int64_t>();
   if (wide != static_cast<int>(wide)) {

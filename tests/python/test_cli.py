@@ -1,0 +1,209 @@
+"""The `pagewarp` command."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+import pagewarp
+from pagewarp import _cli, _precompile
+from pagewarp._compile import attention_kernels
+
+LLAMA = {
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "hidden_size": 4096,
+    "torch_dtype": "bfloat16",
+}
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("PAGEWARP_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("PAGEWARP_KERNELS", raising=False)
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs the command in this process, and returns its exit status, output and errors."""
+
+    def run(*arguments):
+        try:
+            status = _cli.main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def requested(monkeypatch):
+    """The kernels that `precompile` asks for, which are then not compiled."""
+    kernels = []
+    monkeypatch.setattr(_precompile, "_compile_all", lambda found: kernels.extend(found) or 0)
+    return kernels
+
+
+@pytest.fixture
+def config_file(tmp_path):
+    def write(content):
+        path = tmp_path / "config.json"
+        path.write_text(content if isinstance(content, str) else json.dumps(content))
+        return path
+
+    return write
+
+
+def in_new_process(*arguments, **variables):
+    # Hiding PyTorch shows that it is not needed, and saves the seconds of its import.
+    program = """
+import runpy, sys
+sys.modules["torch"] = None
+runpy.run_module("pagewarp", run_name="__main__")
+"""
+    return subprocess.run(
+        [sys.executable, "-c", program, *arguments],
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+
+
+def assert_refused(result, status, text):
+    assert result[:2] == (status, "")
+    assert text in result[2]
+    assert result[2].startswith("pagewarp")
+    assert result[2].count("\n") == 1
+
+
+def test_version(command):
+    assert command("--version") == (0, f"pagewarp {pagewarp.__version__}\n", "")
+
+
+@pytest.mark.parametrize(("arguments", "text"), [
+    ("", "required: COMMAND"),
+    ("compile", "invalid choice: 'compile'"),
+    ("cache purge", "invalid choice: 'purge'"),
+    ("bench --cases nothing", "nothing"),
+    ("precompile", "give --config, or --query-heads and --head-dim"),
+    ("precompile --query-heads 0", "--query-heads: '0' is not a positive integer"),
+    ("precompile --query-heads 8 --head-dim 100", "head_dim is 100; it must be a multiple of 8"),
+    ("precompile --query-heads 8 --kv-heads 3 --head-dim 64", "multiple of kv_heads=3"),
+    ("precompile --query-heads 8 --head-dim 64 --arch 75", "sm_75; it must be one of sm_80"),
+    ("precompile --query-heads 8 --head-dim 64 --arch hopper", "'hopper' is not an architecture"),
+    ("precompile --query-heads 8 --head-dim 64 --dtype float32", "invalid choice: 'float32'"),
+    ("precompile --query-heads 8 --head-dim 64 --tensor-parallel-size 3", "must divide the 8"),
+    ("precompile --config missing.json", "missing.json cannot be read: No such file"),
+])  # fmt: skip
+def test_bad_usage_is_one_line(command, arguments, text):
+    assert_refused(command(*arguments.split()), 2, text)
+
+
+@pytest.mark.parametrize(("content", "text"), [
+    ("{", "is not JSON"),
+    ("[]", "it must hold a JSON object"),
+    ({"hidden_size": 4096}, "num_attention_heads is missing"),
+    ({"num_attention_heads": 32}, "hidden_size is missing"),
+    (LLAMA | {"head_dim": "128"}, 'head_dim is "128"; it must be a positive integer'),
+    (LLAMA | {"kv_lora_rank": 512}, "latent attention"),
+])  # fmt: skip
+def test_bad_config_is_one_line(command, config_file, content, text):
+    assert_refused(command("precompile", "--config", config_file(content)), 2, text)
+
+
+@pytest.mark.parametrize(("content", "flags", "summary"), [
+    (LLAMA, "", "heads 32/8, head size 128, bfloat16,"),
+    (LLAMA, "--tensor-parallel-size 4", "heads 8/2, head size 128, bfloat16,"),
+    (LLAMA, "--tensor-parallel-size 16", "heads 2/1, head size 128, bfloat16,"),
+    (LLAMA, "--head-dim 64 --dtype float16", "heads 32/8, head size 64, float16,"),
+    (LLAMA | {"head_dim": None, "num_key_value_heads": None}, "", "heads 32/32, head size 128,"),
+    ({"dtype": "float16", "text_config": {"num_attention_heads": 8, "head_dim": 256}}, "",
+     "heads 8/8, head size 256, float16,"),
+    ({"n_head": 12, "n_embd": 768, "multi_query": True, "torch_dtype": "float32"}, "",
+     "heads 12/1, head size 64, bfloat16 and float16,"),
+])  # fmt: skip
+def test_config_gives_the_shapes_of_one_rank(
+    command, config_file, requested, content, flags, summary
+):
+    status, out, _ = command("precompile", "--config", config_file(content).parent, *flags.split())
+    assert status == 0
+    assert out.startswith(summary)
+    assert f": {len(requested)} compiled" in out
+
+
+@pytest.mark.parametrize("query_heads", [8, 32, 512])
+def test_precompile_covers_every_plan_of_the_model(command, requested, query_heads):
+    flags = f"--query-heads {query_heads} --kv-heads 8 --head-dim 128 --arch sm_90a --arch 80"
+    assert command("precompile", *flags.split())[0] == 0
+    needed = {
+        kernel
+        for arch in (80, 90)
+        for dtype in ("float16", "bfloat16")
+        for page_size in (None, 1, 16, 256)
+        for requests, tokens, longest in ((1, 1, 1), (256, 256, 1), (64, 256, 4), (9, 10**6, None))
+        for kernel in attention_kernels(
+            arch,
+            query_heads=query_heads,
+            kv_heads=8,
+            head_dim=128,
+            dtype=dtype,
+            page_size=page_size,
+            max_requests=requests,
+            max_query_tokens=tokens,
+            max_query_len=longest,
+        )
+    }
+    assert set(requested) == needed
+    assert len(requested) == len(needed)
+
+
+def test_precompile_refuses_a_cache_it_cannot_write(command, cache):
+    cache.write_text("a file where the folder should be")
+    assert_refused(
+        command("precompile", "--query-heads", 1, "--head-dim", 32), 1, "cannot be written"
+    )
+
+
+def test_precompile_fills_a_cache_that_serves_without_a_compiler(command, cache):
+    flags = ["--query-heads=1", "--head-dim=32", "--dtype=float16", "--arch=80"]
+    no_compiler = {"PAGEWARP_NVRTC_LIBRARY": str(cache / "missing.so")}
+    failed = in_new_process("precompile", *flags, **no_compiler)
+    assert failed.returncode == 1
+    assert failed.stderr.splitlines()[-1].startswith("pagewarp precompile: NVRTC")
+
+    count = len(
+        attention_kernels(
+            80, query_heads=1, kv_heads=1, head_dim=32, dtype="float16", max_query_tokens=999
+        )
+    )
+    first = in_new_process("precompile", *flags)
+    assert first.stdout.endswith(f"{count} compiled, 0 already in {cache}\n"), first.stderr
+    assert f"{count}/{count}" in first.stderr
+    second = in_new_process("precompile", *flags, **no_compiler)
+    assert second.stdout.endswith(f"0 compiled, {count} already in {cache}\n"), second.stderr
+
+    (cache / "notes.txt").write_text("not pagewarp's")
+    assert command("cache")[1].startswith(f"{cache}: {count} kernels, ")
+    assert command("cache", "clear")[1].startswith(f"{cache}: removed {count} kernels, ")
+    assert command("cache", "show") == (0, f"{cache}: 0 kernels, 0.0 MiB\n", "")
+    assert (cache / "notes.txt").exists()
+
+
+def test_doctor_passes_with_or_without_a_gpu(cache):
+    result = in_new_process("doctor")
+    assert result.returncode == 0, result.stdout
+    findings = [line.split()[:2] for line in result.stdout.splitlines()]
+    assert all(["ok", topic] in findings for topic in ("nvrtc", "cache", "compile"))
+    assert ["ok", "run"] in findings or "no GPU" in result.stdout
+    assert str(cache) in result.stdout
+
+
+def test_doctor_gives_the_remedy(cache):
+    result = in_new_process("doctor", PAGEWARP_NVRTC_LIBRARY=str(cache / "missing.so"))
+    assert "missing.so" in result.stdout
+    assert "unset PAGEWARP_NVRTC_LIBRARY" in result.stdout
