@@ -8,7 +8,7 @@ namespace pagewarp {
 
 /// The variable's value now. An unset variable and an empty one mean the same.
 inline std::string environment(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): we never write it.
+  const char* value = std::getenv(name);
   return value == nullptr ? "" : value;
 }
 

@@ -277,7 +277,7 @@ std::shared_ptr<void> CudaDevice::allocate(std::size_t bytes) {
     driver.cuMemFree_v2(address_of(memory));
     driver.cuCtxPopCurrent_v2(&popped);
   };
-  return {reinterpret_cast<void*>(address), release};  // NOLINT(performance-no-int-to-ptr)
+  return {reinterpret_cast<void*>(address), release};
 }
 
 }  // namespace pagewarp

@@ -22,7 +22,8 @@ class Digest {
   [[nodiscard]] std::string hex() const {
     std::string digits;
     for (int shift = 124; shift >= 0; shift -= 4) {
-      digits += "0123456789abcdef"[static_cast<unsigned>(state_ >> shift) & 15U];
+      digits +=
+          "0123456789abcdef"[static_cast<unsigned>(state_ >> static_cast<unsigned>(shift)) & 15U];
     }
     return digits;
   }
@@ -31,11 +32,11 @@ class Digest {
   using Word = __uint128_t;
 
   void mix(std::string_view bytes) {
-    constexpr Word kPrime = (Word{1} << 88) | 0x13b;
+    constexpr Word kPrime = (Word{1} << 88U) | 0x13bU;
     for (const char byte : bytes) state_ = (state_ ^ static_cast<unsigned char>(byte)) * kPrime;
   }
 
-  Word state_ = (Word{0x6c62272e07bb0142} << 64) | 0x62b821756295c58d;
+  Word state_ = (Word{0x6c62272e07bb0142} << 64U) | 0x62b821756295c58dU;
 };
 
 }  // namespace pagewarp

@@ -18,7 +18,7 @@ namespace fs = std::filesystem;
 constexpr std::string_view kFormat = "pagewarp-kernel 1 ";
 constexpr std::string_view kFolderPrefix = "nvrtc-";
 constexpr std::string_view kEntrySuffix = ".kernel";
-constexpr std::size_t kMaxEntryBytes = 64 << 20;
+constexpr std::size_t kMaxEntryBytes = 64U << 20U;
 
 /// The number at the start of `text`, or 0.
 template <class Number>

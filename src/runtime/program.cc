@@ -18,7 +18,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::size_t kMaxSourceBytes = 16 << 20;
+constexpr std::size_t kMaxSourceBytes = 16U << 20U;
 
 KernelFiles embedded_kernel_files() {
   KernelFiles files;

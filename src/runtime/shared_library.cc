@@ -10,7 +10,7 @@ namespace pagewarp {
 SharedLibrary::SharedLibrary(const std::string& name)
     : handle_(dlopen(name.c_str(), RTLD_LAZY | RTLD_LOCAL)) {
   if (handle_ != nullptr) return;
-  const char* reason = dlerror();  // NOLINT(concurrency-mt-unsafe): its state is per thread.
+  const char* reason = dlerror();
   throw Error(reason != nullptr ? reason : name + ": cannot be opened");
 }
 

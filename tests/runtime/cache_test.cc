@@ -59,7 +59,7 @@ TEST_F(Cache, GivesBackTheCubinAndTheLog) {
 TEST_F(Cache, RebuildsAnEntryOfTheWrongLength) {
   const std::string cubin = fetch_cubin(kernel_).cubin;
   const std::size_t size = fs::file_size(entry_of(kernel_));
-  for (const std::size_t length : {0UL, 18UL, size / 2, size - 1, size + 1, 1UL << 36}) {
+  for (const std::size_t length : {0UL, 18UL, size / 2, size - 1, size + 1, 1UL << 36U}) {
     SCOPED_TRACE(length);
     fs::resize_file(entry_of(kernel_), length);
     expect_rebuilt(cubin);

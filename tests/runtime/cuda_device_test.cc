@@ -28,7 +28,7 @@ bool simulated() { return Driver::get().version.major == 99; }
 /// The simulator takes any handle for a stream. On a GPU, handle 2 is the thread's own stream.
 Stream stream_for(int thread) {
   const std::uintptr_t handle = simulated() ? 0x1000 + thread : 2;
-  return reinterpret_cast<Stream>(handle);  // NOLINT(performance-no-int-to-ptr)
+  return reinterpret_cast<Stream>(handle);
 }
 
 cu::Handle current_context() {

@@ -7,7 +7,6 @@
 
 namespace pagewarp::test {
 
-// NOLINTBEGIN(concurrency-mt-unsafe): tests set variables before they start threads.
 class ScopedVariable {
  public:
   /// pagewarp reads an empty value as unset.
@@ -23,6 +22,5 @@ class ScopedVariable {
   const char* name_;
   std::optional<std::string> old_value_;
 };
-// NOLINTEND(concurrency-mt-unsafe)
 
 }  // namespace pagewarp::test
