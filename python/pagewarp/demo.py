@@ -22,7 +22,7 @@ _REQUESTS = [(512, 512), (128, 2048), (4, 3000), *((1, 200 * n + 7) for n in ran
 
 def _worst_error(out: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> float:
     """Of one request's rows, as relative L2 distance from causal attention in float64."""
-    grouped = q.double().unflatten(1, (_KV_HEADS, -1))
+    grouped = torch.unflatten(q.double(), 1, (_KV_HEADS, -1))
     scores = torch.einsum("ihgd,jhd->hgij", grouped, k.double()) * _HEAD_DIM**-0.5
     hidden = torch.ones(len(q), len(k), dtype=torch.bool, device=q.device).triu(len(k) - len(q) + 1)
     weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)

@@ -22,7 +22,7 @@ def exact_attention(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, last_keys: torch.Tensor | None
 ) -> torch.Tensor:
     """Attention of [token, head, dim] tensors in float64. Row i sees keys 0..last_keys[i]."""
-    grouped = q.double().unflatten(1, (k.shape[1], -1))
+    grouped = torch.unflatten(q.double(), 1, (k.shape[1], -1))
     scores = torch.einsum("ihgd,jhd->hgij", grouped, k.double()) * q.shape[-1] ** -0.5
     if last_keys is not None:
         hidden = torch.arange(len(k), device=k.device) > last_keys[:, None]

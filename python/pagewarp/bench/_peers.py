@@ -41,7 +41,7 @@ def dense_sdpa(
     count = len(work.case.requests)
     queries, keys = work.case.requests[0]
     q, k, v = work.inputs[0]
-    dense = [q.unflatten(0, (count, queries))]
+    dense = [torch.unflatten(q, 0, (count, queries))]
     dense += [torch.stack([work.tokens_of(cache, b) for b in range(count)]) for cache in (k, v)]
     inputs = [
         [tensor.to(dtype or q.dtype, copy=True).transpose(1, 2) for tensor in dense]

@@ -54,7 +54,7 @@ class GraphTimer:
             mark.record()
         torch.cuda.synchronize()
         milliseconds = [marks[i].elapsed_time(marks[i + 1]) for i in range(_TIMED_REPLAYS)]
-        return statistics.median(milliseconds) * 1e3 / self._calls
+        return float(statistics.median(milliseconds)) * 1e3 / self._calls
 
     def best(self) -> float:
         return min(self.round() for _ in range(ROUNDS))
