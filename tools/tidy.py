@@ -55,7 +55,14 @@ def kernel_commands(build: Path) -> Commands:
         source.write_text(kernel.text)
         flags = ["-std=c++20", f"-DPW_FEATURE_ARCH={kernel.feature_arch}"]
         flags += [f"-I{ROOT / 'tests/sim/model'}", f"-I{ROOT / 'src'}"]
-        commands[source] = [*TIDY, str(source), "--", *flags]
+        # A kernel's entry point is defined in a header, which one source includes.
+        commands[source] = [
+            *TIDY,
+            "--checks=-misc-definitions-in-headers",
+            str(source),
+            "--",
+            *flags,
+        ]
     return commands
 
 
