@@ -2,9 +2,11 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <array>
 #include <future>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "sim/tests/outcomes.h"
 #include "support/scoped_variable.h"
@@ -31,7 +33,7 @@ TEST(DependentLaunch, MustWaitBeforeTouchingMemory) {
 
 TEST(DependentLaunch, MayOverlapAKernelThatHasWaitedButMustWaitInTheEnd) {
   const Kernel kernel = load(reverse_source());
-  const Stream stream = new_stream();
+  Stream stream = new_stream();
   ASSERT_EQ(reverse_outcome(kNone, kernel, stream), kRight);
   EXPECT_EQ(reverse_outcome(kLateWaitForPrevious, kernel, stream), kRight);
   EXPECT_THAT(reverse_outcome(kNoWaitForPrevious, kernel, stream),
@@ -41,7 +43,7 @@ TEST(DependentLaunch, MayOverlapAKernelThatHasWaitedButMustWaitInTheEnd) {
 TEST(DependentLaunch, MayNotReadWhatAnOverlappedKernelWrites) {
   const Kernel kernel = load(reverse_source());
   for (const bool another_between : {false, true}) {
-    const Stream stream = new_stream();
+    Stream stream = new_stream();
     const DeviceWords in(device(), reversed_words());
     const DeviceWords middle(device(), Words(kReverseWords));
     const MistakeArgs args{.mistake = kNone, .in = in.data(), .out = middle.data()};
@@ -114,6 +116,7 @@ TEST(Driver, EnforcesTheRulesOfTensorMaps) {
 
 TEST(Driver, TakesLaunchesFromSeveralThreads) {
   std::vector<std::future<std::string>> outcomes;
+  outcomes.reserve(8);
   for (int i = 0; i < 8; ++i) {
     outcomes.push_back(std::async(
         std::launch::async, [i] { return pipeline_outcome(i % 2 == 0 ? kNone : kExtraArrival); }));
