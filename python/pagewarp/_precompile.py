@@ -17,8 +17,8 @@ from pagewarp._model_config import Model, read_model, shard
 
 _DTYPES = ("bfloat16", "float16")
 _ARCH_WITHOUT_GPU = 90
-_DEFAULT_PAGE_SIZE = 16
-# Of a plan's maxima, only whether it decodes alone decides which kernels it has.
+# Plans of these kinds have, between them, every kernel that any plan of the model has.
+_PAGE_SIZES = (None, 1, 16)
 _MAX_QUERY_TOKENS = 8192
 _MAX_QUERY_LENS = (1, _MAX_QUERY_TOKENS)
 
@@ -54,13 +54,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="repeatable (default: from --config, else both)",
     )
     add(
-        "--page-size",
-        action="append",
-        type=_positive,
-        metavar="N",
-        help=f"repeatable (default: {_DEFAULT_PAGE_SIZE}); ragged KV is always covered",
-    )
-    add(
         "--arch",
         action="append",
         type=_arch,
@@ -74,7 +67,7 @@ def main(args: argparse.Namespace) -> int:
     model = shard(_model_of(args), args.tensor_parallel_size)
     dtypes = args.dtype or ([model.dtype] if model.dtype in _DTYPES else _DTYPES)
     archs = sorted(set(args.arch or _archs_present() or [_ARCH_WITHOUT_GPU]))
-    kernels = _kernels_of(model, archs, dtypes, args.page_size or [_DEFAULT_PAGE_SIZE])
+    kernels = _kernels_of(model, archs, dtypes)
     directory = _native.function("describe_cache")()[0]
     if not directory:
         raise RuntimeError("there is no cache to fill; set PAGEWARP_CACHE_DIR")
@@ -123,10 +116,8 @@ def _archs_present() -> list[int]:
             return archs
 
 
-def _kernels_of(
-    model: Model, archs: Sequence[int], dtypes: Sequence[str], page_sizes: Sequence[int]
-) -> list[Kernel]:
-    plans = itertools.product(archs, dtypes, (None, *page_sizes), _MAX_QUERY_LENS)
+def _kernels_of(model: Model, archs: Sequence[int], dtypes: Sequence[str]) -> list[Kernel]:
+    plans = itertools.product(archs, dtypes, _PAGE_SIZES, _MAX_QUERY_LENS)
     kernels = (
         kernel
         for arch, dtype, page_size, max_query_len in plans

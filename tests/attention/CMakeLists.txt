@@ -1,0 +1,5 @@
+file(GLOB sources CONFIGURE_DEPENDS *_test.cc)
+add_executable(attention_tests ${sources})
+target_link_libraries(attention_tests PRIVATE pagewarp GTest::gtest_main)
+target_include_directories(attention_tests PRIVATE ..)
+gtest_discover_tests(attention_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
