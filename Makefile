@@ -57,7 +57,7 @@ test-cpu: package
 	$(pytest) -n $(JOBS) $(ARGS)
 
 test-sim: package cxx
-	$(pytest) -n $(JOBS) --target sim --simulator $(simulator) $(ARGS)
+	$(pytest) -n $(JOBS) --target=sim --simulator=$(simulator) $(ARGS)
 
 test-all: test build/nvrtc12
 	$(pytest) -n $(JOBS) --full tests/python/test_compile.py
@@ -66,8 +66,8 @@ test-all: test build/nvrtc12
 	$(with_nvrtc) cmake --workflow --preset sanitize
 	@# Python is not built with the sanitizers, so their runtime goes first, and its leaks are ignored.
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	  ASAN_OPTIONS=detect_leaks=0 $(pytest) -n $(JOBS) --capture=sys --target sim \
-	  --simulator build/sanitize/tests/sim/libpagewarp_sim.so -k 'mixed_batch or bad_page_ids'
+	  ASAN_OPTIONS=detect_leaks=0 $(pytest) -n $(JOBS) --capture=sys --target=sim \
+	  --simulator=build/sanitize/tests/sim/libpagewarp_sim.so -k 'mixed_batch or bad_page_ids'
 
 ifeq ($(BUNDLE),)
 test-gpu: package cxx
@@ -114,7 +114,7 @@ $(python):
 	$(PYTHON) -m venv $(venv)
 
 $(venv)/.pagewarp-test $(venv)/.pagewarp-lint: $(venv)/.pagewarp-%: tools/requirements-%.txt | $(python)
-	@echo "Installing $< into $(VENV); with PyTorch, the first time takes a few minutes."
+	@echo "Installing $< into $(VENV). The first time, this can take a few minutes."
 	$(pip) install -r $<
 	@touch $@
 

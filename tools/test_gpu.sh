@@ -7,7 +7,7 @@ failed=()
 for program in $programs; do
   PAGEWARP_REQUIRE_GPU=1 "$program" || failed+=("$program")
 done
-"$python" -m pytest -q -n "$jobs" --target gpu "$@" || failed+=(pytest)
+"$python" -m pytest -q -n "$jobs" --target=gpu "$@" || failed+=(pytest)
 if ((${#failed[@]})); then
   echo "Failed on the GPU: ${failed[*]}" >&2
   exit 1
