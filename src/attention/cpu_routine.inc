@@ -205,7 +205,7 @@ inline void store_panel(const Problem& problem, const Task& task, int first_row,
 
 inline u32 attend(const Problem& problem, const Task& task) {
   // Too large for the stack of a caller's thread.
-  thread_local const std::unique_ptr<Scratch> scratch(new Scratch);
+  thread_local const auto scratch = std::make_unique<Scratch>();
   Panel* const panels = scratch->panels;
   KvTile& tile = scratch->tile;
   const int count = ceil_div(task.rows, kPanelRows);

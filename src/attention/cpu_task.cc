@@ -33,14 +33,14 @@ constexpr int kLanes = 4;
 PW_BEGIN_TARGET("avx2,fma")
 namespace avx2 {
 constexpr int kLanes = 8;
-#include "attention/cpu_routine.inc"
+#include "attention/cpu_routine.inc"  // NOLINT(readability-duplicate-include)
 }  // namespace avx2
 PW_END_TARGET
 
 PW_BEGIN_TARGET("avx2,fma,avx512f")
 namespace avx512 {
 constexpr int kLanes = 16;
-#include "attention/cpu_routine.inc"
+#include "attention/cpu_routine.inc"  // NOLINT(readability-duplicate-include)
 }  // namespace avx512
 PW_END_TARGET
 #endif
