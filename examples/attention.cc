@@ -49,7 +49,7 @@ struct Batch {
 };
 
 Batch make_batch() {
-  std::mt19937 random(0);
+  std::mt19937 random(0);  // NOLINT(bugprone-random-generator-seed): runs should repeat.
   Batch batch;
   std::iota(batch.block_table.begin(), batch.block_table.end(), 0);
   std::shuffle(batch.block_table.begin(), batch.block_table.end(), random);

@@ -118,7 +118,7 @@ class CpuBuild : public testing::TestWithParam<std::tuple<Build, Element>> {
 };
 
 TEST_P(CpuBuild, MatchesFloat64AtEveryPanelWidth) {
-  std::mt19937 random(1);
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): runs should repeat.
   const int two = 0x4000;  // In both formats.
   std::uniform_int_distribution<int> size(two - (4 << fraction_bits(element)), two);
   for (Case test :
