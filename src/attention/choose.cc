@@ -34,8 +34,10 @@ bool fits(const KernelConfig& config, const DeviceLimits& limits) {
 KernelChoice choose_wide_hopper(const AttentionSpec& spec, const DeviceLimits& limits) {
   KernelConfig config = base_config(KernelKind::kWideHopper, spec);
   config.math_warps = 8;
-  config.key_stages = config.value_stages = config.query_stages = 2;
-  config.overlap = config.take_turns = true;
+  config.key_stages = config.value_stages = 2;
+  // Queries in registers spare shared memory a quarter of its traffic, and free their buffer.
+  config.query_in_registers = config.head_dim <= 128;
+  config.query_stages = config.query_in_registers ? 1 : 2;
   // Scores, weights and sums must fit in the registers together.
   config.tile_keys = config.value_dim <= 128 ? 128 : config.value_dim <= 192 ? 96 : 64;
   if (!fits(config, limits)) config.query_stages = 1;
@@ -58,11 +60,10 @@ KernelChoice choose_wide_portable(const AttentionSpec& spec, const DeviceLimits&
 
 KernelChoice choose_narrow(const AttentionSpec& spec, const DeviceLimits& limits) {
   KernelConfig config = base_config(KernelKind::kNarrow, spec);
-  config.math_warps = 4;
+  config.math_warps = 8;
   config.tile_keys = config.head_dim <= 64 ? 32 : 16;
-  config.key_stages = config.value_stages = config.head_dim <= 128 ? 3 : 2;
-  config.streaming = true;
-  if (!fits(config, limits)) config.math_warps = 2;
+  config.key_stages = config.value_stages = 2;
+  while (!fits(config, limits)) config.math_warps /= 2;
   const int rows = std::min(spec.query_heads / spec.kv_heads * spec.max_query_len, kNarrowRows);
   return {.config = config,
           .max_head_shift = 3,

@@ -40,9 +40,6 @@ void for_each_field(Config& config, Visit visit) {
   visit("query_stages", config.query_stages);
   visit("blocks_per_sm", config.blocks_per_sm);
   visit("query_in_registers", config.query_in_registers);
-  visit("overlap", config.overlap);
-  visit("take_turns", config.take_turns);
-  visit("streaming", config.streaming);
 }
 
 /// PAGEWARP_TUNE, such as "wide.tile_keys=176,narrow.key_stages=4", overrides single fields.

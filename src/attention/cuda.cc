@@ -69,7 +69,7 @@ class CudaBackend final : public Backend {
     schedule_ = lay_out_workspace(spec, choice_, workspace, workspace_bytes);
     schedule_.plan_tag = new_plan_tag();
     kernels_ = device_.load(sources_of(choice_, limits));
-    run_.status = schedule_.status;
+    run_.header = schedule_.header;
     run_.plan_tag = schedule_.plan_tag;
     run_.page_size = Divisor::of(std::max(page_size_, 1));
   }
@@ -94,9 +94,9 @@ class CudaBackend final : public Backend {
 
   Status take_status(Stream stream) override {
     PlanStatus status{};
-    device_.read(&status, schedule_.status, sizeof status, stream);
+    device_.read(&status, &schedule_.header->status, sizeof status, stream);
     if (status.plan_tag != schedule_.plan_tag || status.faults == 0) return kStatusOk;
-    device_.zero(&schedule_.status->faults, sizeof status.faults, stream);
+    device_.zero(&schedule_.header->status.faults, sizeof status.faults, stream);
     return status.faults;
   }
 

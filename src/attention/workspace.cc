@@ -68,7 +68,7 @@ KernelPlan lay_out_kernel(const AttentionSpec& spec, const std::optional<KernelC
 ScheduleArgs lay_out(const AttentionSpec& spec, const Choice& choice, double slot_share,
                      Arena& arena) {
   ScheduleArgs args{};
-  args.status = arena.take<PlanStatus>(1);
+  args.header = arena.take<WorkspaceHeader>(1);
   args.wide = lay_out_kernel(spec, choice.wide, slot_share, arena);
   args.narrow = lay_out_kernel(spec, choice.narrow, slot_share, arena);
   args.group = Divisor::of(spec.query_heads / spec.kv_heads);

@@ -16,17 +16,12 @@ constexpr int column_of(int i) { return (8 * (i >> 2)) + (i & 1); }
 
 PW_INLINE float minus_infinity() { return ptx::float_from_bits(0xFF800000); }
 
-/// A row's weights are exp2((score - reference) * scale), and `sum` is their total.
+/// A row's weights are exp2(score - reference), with scores in base 2, and `sum` is their total.
 /// A row that has seen nothing has a reference of -inf and a sum of 0.
 struct RowTotal {
   float reference;
   float sum;
 };
-
-/// What weights made against the reference `from` must be multiplied by to suit `to` >= `from`.
-PW_INLINE float weight_factor(float from, float to, float scale) {
-  return from == to ? 1.0F : ptx::exp2((from - to) * scale);
-}
 
 /// The factors that bring earlier sums up to date with one step of the softmax.
 struct Rescale {
@@ -45,9 +40,9 @@ struct Rescale {
 /// neither a reduction across lanes nor a rescale. No row's result depends on another row.
 class OnlineSoftmax {
  public:
-  /// Turns scores into weights, in place. `scale` is positive and includes log2(e).
+  /// Turns scores into weights, in place. The rows' scales are positive and include log2(e).
   template <int kCount>
-  PW_INLINE Rescale step(float (&scores)[kCount], float scale) {
+  PW_INLINE Rescale step(float (&scores)[kCount], const float (&scale)[2]) {
     float top[2][2] = {{scores[0], scores[1]}, {scores[2], scores[3]}};
     PW_UNROLL
     for (int i = 4; i < kCount; ++i) {
@@ -60,15 +55,15 @@ class OnlineSoftmax {
 
     PW_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      scores[i] = ptx::exp2(ptx::fma(scores[i], scale, offset_[half_of(i)]));
+      scores[i] = ptx::exp2(ptx::fma(scores[i], scale[half_of(i)], offset_[half_of(i)]));
       lane_sum_[half_of(i)] += scores[i];
     }
     return rescale;
   }
 
   /// The whole warp calls this.
-  [[nodiscard]] PW_INLINE RowTotal total(int half) const {
-    return {reference_[half], quad_sum(lane_sum_[half])};
+  [[nodiscard]] PW_INLINE RowTotal total(int half, float scale) const {
+    return {reference_[half] * scale, quad_sum(lane_sum_[half])};
   }
 
  private:
@@ -78,15 +73,17 @@ class OnlineSoftmax {
   static constexpr float kLargestOffset = 1024;
 
   template <int kCount>
-  PW_INLINE void move_references(float (&scores)[kCount], const float (&lane_top)[2], float scale,
-                                 Rescale& rescale) {
-    const float headroom = kHeadroomBits * ptx::reciprocal(scale);
+  PW_INLINE void move_references(float (&scores)[kCount], const float (&lane_top)[2],
+                                 const float (&scales)[2], Rescale& rescale) {
     float shift[2];
     PW_UNROLL
     for (int half = 0; half < 2; ++half) {
+      const float scale = scales[half];
+      const float headroom = kHeadroomBits * ptx::reciprocal(scale);
       const float top = quad_max(lane_top[half]);
-      const float reference = top > reference_[half] + headroom ? top : reference_[half];
-      rescale.factor[half] = weight_factor(reference_[half], reference, scale);
+      const bool moves = top > reference_[half] + headroom;
+      const float reference = moves ? top : reference_[half];
+      rescale.factor[half] = moves ? ptx::exp2((reference_[half] - top) * scale) : 1.0F;
       lane_sum_[half] *= rescale.factor[half];
       reference_[half] = reference;
 

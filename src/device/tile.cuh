@@ -27,6 +27,13 @@ struct Tile {
     return base + ((index >> 3) * kPanelBytes) + (row * 128) + (((index ^ row) & 7) << 4);
   }
 
+  /// From the address of one chunk to that of another, `rows` down and `chunks` along. These are
+  /// constants that share no bit with the first chunk's row and index, so this costs at most an
+  /// xor.
+  static PW_INLINE ptx::SharedAddress moved(ptx::SharedAddress from, int rows, int chunks) {
+    return (from ^ (((chunks ^ rows) & 7) << 4)) + ((chunks >> 3) * kPanelBytes) + (rows * 128);
+  }
+
   /// For wgmma: bytes 32 * step onwards of the rows from `first_row`, with K along the row.
   [[nodiscard]] PW_INLINE u64 descriptor(int step, int first_row = 0) const {
     return describe(base + (first_row * 128), ((step >> 2) * kPanelBytes) + ((step & 3) * 32), 16);
@@ -44,16 +51,16 @@ struct Tile {
   PW_INLINE void copy_rows(int first_row, const u8* lane_source, Policy... policy) const {
     static_assert(kCount % 4 == 0 && kCount <= 32);
     const int column = lane_index() & 7;
+    const ptx::SharedAddress first = chunk(first_row + (lane_index() >> 3), column);
     PW_UNROLL
     for (int i = 0; i < kCount; i += 4) {
       const int row = i + (lane_index() >> 3);
       const u64 source = ptx::shuffle(reinterpret_cast<u64>(lane_source), row);
-      const ptx::SharedAddress target = chunk(first_row + row, column);
       PW_UNROLL
       for (int panel = 0; panel < kPanels; ++panel) {
         const int index = (panel * 8) + column;
         const bool in_row = (panel + 1) * 8 <= kChunks || index < kChunks;
-        ptx::copy_async(target + (panel * kPanelBytes),
+        ptx::copy_async(moved(first, i, panel * 8),
                         reinterpret_cast<const u8*>(source + (column * 16) + (panel * 128)),
                         source != 0 && in_row, policy...);
       }

@@ -53,12 +53,13 @@ class WarpRecord {
                                lesser(lane_index(), kWords - 1))) {}
 
   [[nodiscard]] PW_INLINE T get() const {
-    struct {
-      u32 at[kWords];
-    } words;
+    union {
+      u32 words[kWords];
+      T record;
+    } both{};
     PW_UNROLL
-    for (int i = 0; i < kWords; ++i) words.at[i] = ptx::shuffle(word_, i);
-    return __builtin_bit_cast(T, words);
+    for (int i = 0; i < kWords; ++i) both.words[i] = ptx::shuffle(word_, i);
+    return both.record;
   }
 
  private:

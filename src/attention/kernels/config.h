@@ -29,9 +29,6 @@ struct KernelConfig {
   int query_stages;
   int blocks_per_sm;
   bool query_in_registers;
-  bool overlap;
-  bool take_turns;
-  bool streaming;  ///< Whether K and V are the first to leave L2.
 
   friend constexpr bool operator==(const KernelConfig&, const KernelConfig&) = default;
 

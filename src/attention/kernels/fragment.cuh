@@ -14,16 +14,19 @@ namespace pagewarp::attn {
 struct Fragment {
   float sums[kSumCount];  ///< Weights times values, not yet divided by the sum of weights.
   OnlineSoftmax softmax;
+  float scale[2];       ///< From the dot products of this thread's two rows to scores in base 2.
   KeyRange visible[2];  ///< Of this thread's two rows.
   int first_row;        ///< Within the task's tile.
 
-  PW_INLINE void start(const Problem& problem, const Task& task, int row_in_tile) {
+  PW_INLINE void start(const RunArgs& args, const Task& task, int row_in_tile) {
+    const Problem& problem = args.problem;
     first_row = row_in_tile;
     PW_UNROLL
     for (float& sum : sums) sum = 0;
     PW_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int token = problem.group.quotient(task.first_row + row(half));
+      scale[half] = args.scale_log2;
       visible[half] = problem.visibility.keys_of(task.request, token);
     }
   }
@@ -33,7 +36,12 @@ struct Fragment {
   /// Turns a tile's dot products into weights. `sums` must be rescaled before it takes them.
   PW_INLINE Rescale weigh(const RunArgs& args, float (&scores)[kScoreCount], int first_key) {
     if (ptx::any_lane(first_key + kTileKeys > visible[0].end)) hide_keys(scores, first_key);
-    return softmax.step(scores, args.scale_log2);
+    return softmax.step(scores, scale);
+  }
+
+  /// The whole warp calls this.
+  [[nodiscard]] PW_INLINE RowTotal total(int half) const {
+    return softmax.total(half, scale[half]);
   }
 
  private:

@@ -31,13 +31,28 @@ struct Span {
 
   [[nodiscard]] PW_INLINE RowTotal row_total() const { return {total.at[0], total.at[1]}; }
 
-  PW_INLINE void merge(const Span& other, float scale) {
-    const float reference = ptx::max(total.at[0], other.total.at[0]);
-    const float mine = weight_factor(total.at[0], reference, scale);
-    const float theirs = weight_factor(other.total.at[0], reference, scale);
-    total = {{reference, ptx::fma(total.at[1], mine, other.total.at[1] * theirs)}};
+  /// Takes in the first `count` of `others`. It has no branch, so their arithmetic overlaps.
+  template <int kMost>
+  PW_INLINE void merge(const Span (&others)[kMost], int count) {
+    float references[kMost];
+    float top = total.at[0];
     PW_UNROLL
-    for (int i = 0; i < 4; ++i) sums.at[i] = ptx::fma(sums.at[i], mine, other.sums.at[i] * theirs);
+    for (int i = 0; i < kMost; ++i) {
+      references[i] = i < count ? others[i].total.at[0] : minus_infinity();
+      top = ptx::max(top, references[i]);
+    }
+    const float base = top == minus_infinity() ? 0.0F : top;
+    const float kept = ptx::exp2(total.at[0] - base);
+    total = {{top, total.at[1] * kept}};
+    PW_UNROLL
+    for (float& sum : sums.at) sum *= kept;
+    PW_UNROLL
+    for (int i = 0; i < kMost; ++i) {
+      const float factor = ptx::exp2(references[i] - base);
+      total.at[1] = ptx::fma(others[i].total.at[1], factor, total.at[1]);
+      PW_UNROLL
+      for (int j = 0; j < 4; ++j) sums.at[j] = ptx::fma(others[i].sums.at[j], factor, sums.at[j]);
+    }
   }
 };
 
@@ -46,7 +61,7 @@ template <class Store>
 PW_INLINE void store_partial(const Task& task, const Fragment& fragment, Store store) {
   PW_UNROLL
   for (int half = 0; half < 2; ++half) {
-    const RowTotal total = fragment.softmax.total(half);
+    const RowTotal total = fragment.total(half);
     if (fragment.row(half) >= task.rows) continue;
     const int row = fragment.row(half) * kPartialRowFloats;
     PW_UNROLL
@@ -82,23 +97,25 @@ PW_INLINE void merge_slots(const RunArgs& args, const Task& task, int first, int
 
     PW_NO_UNROLL
     for (int piece = 0; piece < task.pieces; piece += kPieces) {
-      Span loaded[kPieces][kSpans];
+      const int count = task.pieces - piece;
+      const float* slot = slot_of(args, task, piece);
+      Span loaded[kSpans][kPieces];
       PW_UNROLL
-      for (int i = 0; i < kPieces * kSpans; ++i) {
+      for (int i = 0; i < kSpans; ++i) {
         // Past either end, a span is loaded again and not used, which keeps the loads in one run.
-        const int span = lesser(first + ((i % kSpans) * stride), end - 1);
-        const float* row = slot_of(args, task, lesser(piece + (i / kSpans), task.pieces - 1)) +
-                           (span / kSpansPerRow * kPartialRowFloats);
-        loaded[i / kSpans][i % kSpans] = {
-            ptx::load_global_fresh(reinterpret_cast<const Vector<float, 2>*>(row + kValueDim)),
-            ptx::load_global_fresh(reinterpret_cast<const Vector<float, 4>*>(row) +
-                                   (span % kSpansPerRow))};
+        const auto span = static_cast<u32>(lesser(first + (i * stride), end - 1));
+        const float* row = slot + (span / kSpansPerRow * kPartialRowFloats);
+        const auto* total = reinterpret_cast<const Vector<float, 2>*>(row + kValueDim);
+        const auto* sums = reinterpret_cast<const Vector<float, 4>*>(row) + (span % kSpansPerRow);
+        PW_UNROLL
+        for (int j = 0; j < kPieces; ++j) {
+          const int floats = lesser(j, count - 1) * args.lists.slot_floats;
+          loaded[i][j] = {ptx::load_global_fresh(total + (floats >> 1)),
+                          ptx::load_global_fresh(sums + (floats >> 2))};
+        }
       }
       PW_UNROLL
-      for (int i = 0; i < kPieces * kSpans; ++i) {
-        if (piece + (i / kSpans) >= task.pieces) break;
-        merged[i % kSpans].merge(loaded[i / kSpans][i % kSpans], args.scale_log2);
-      }
+      for (int i = 0; i < kSpans; ++i) merged[i].merge(loaded[i], count);
     }
 
     PW_UNROLL
@@ -136,8 +153,8 @@ PW_INLINE void finish_wide(const RunArgs& args, const Task& task,
   if (!ptx::any_lane(lane_index() == 0 && arrives_last(args, task, first_row / 16))) return;
   ptx::sync_warp();
   const int end_row = lesser(first_row + (16 * kFragments), task.rows);
-  constexpr int kSpans = kThreads > 384 ? 4 : 8;  // As many as the registers hold.
-  merge_slots<kSpans, 2>(
+  constexpr int kPieces = kThreads > 384 ? 2 : 4;  // As many as the registers hold.
+  merge_slots<4, kPieces>(
       args, task, (first_row * kSpansPerRow) + lane_index(), 32, end_row * kSpansPerRow,
       [&](int row) { return task.place_of(args.problem, task.first_head, row); });
 }

@@ -41,12 +41,16 @@ class KeyStream {
         task_(task),
         memory_(memory_of_warp(warp)),
         head_(head),
-        key_offset_((warp >> task.head_shift) * kTileKeys) {
-    // All page ids are asked for before the first is needed.
+        key_offset_((warp >> task.head_shift) * kTileKeys) {}
+
+  /// Fills the ring. `meanwhile` runs while the page ids are on their way.
+  template <class Work>
+  PW_INLINE void start(Work meanwhile) {
     KeyPlaces<kTileKeys> first[kStages];
     PW_UNROLL
     for (int step = 0; step < kStages; ++step) first[step] = find(step);
     next_ = find(kStages);
+    meanwhile();
     PW_UNROLL
     for (int step = 0; step < kStages; ++step) {
       start_copies(step, first[step], memory_ + (step * kStageBytes));
@@ -68,8 +72,10 @@ class KeyStream {
   /// Ends `step`, and gives its stage to a later one.
   PW_INLINE void advance(int step) {
     ptx::sync_warp();
-    start_copies(step + kStages, next_, keys().base);
+    // Loads return in order, so page ids asked for after these copies would have to wait for them.
+    const KeyPlaces<kTileKeys> places = next_;
     next_ = find(step + kStages + 1);
+    start_copies(step + kStages, places, keys().base);
     stage_offset_ = stage_offset_ + kStageBytes == kWarpBytes ? 0 : stage_offset_ + kStageBytes;
   }
 
@@ -82,13 +88,8 @@ class KeyStream {
                               ptx::SharedAddress stage) const {
     if (step < task_.steps.count) {
       const ValueTile values{stage + KeyTile::kBytes};
-      if constexpr (kConfig.streaming) {
-        places.copy(args_, args_.problem.k, head_, KeyTile{stage}, 0, ptx::streaming_policy());
-        places.copy(args_, args_.problem.v, head_, values, 0, ptx::streaming_policy());
-      } else {
-        places.copy(args_, args_.problem.k, head_, KeyTile{stage}, 0);
-        places.copy(args_, args_.problem.v, head_, values, 0);
-      }
+      places.copy(args_, args_.problem.k, head_, KeyTile{stage}, 0, ptx::streaming_policy());
+      places.copy(args_, args_.problem.v, head_, values, 0, ptx::streaming_policy());
     }
     ptx::commit_copies();  // Also when empty, so that `wait` can count groups.
   }
@@ -121,8 +122,8 @@ PW_INLINE void load_queries(const Problem& problem, const Task& task, int head,
 PW_INLINE void attend(const RunArgs& args, const Task& task, int warp, int head,
                       Fragment (&fragment)[1]) {
   u32 queries[kDimSteps][4];
-  load_queries(args.problem, task, head, queries);
   KeyStream stream(args, task, warp, head);
+  stream.start([&] { load_queries(args.problem, task, head, queries); });
   PW_NO_UNROLL
   for (int step = 0; step < task.steps.count; ++step) {
     stream.wait();
@@ -138,26 +139,55 @@ PW_INLINE void attend(const RunArgs& args, const Task& task, int warp, int head,
   }
 }
 
-/// Where row `row` of a task goes, counting through all the rows of one head before the next.
-PW_INLINE RowPlace place_of_block_row(const Problem& problem, const Task& task, int row) {
-  return task.place_of(problem, task.first_head + (row / task.rows), row % task.rows);
-}
+/// A task's rows, counted through all the rows of one head before the next.
+class BlockRows {
+ public:
+  explicit PW_INLINE BlockRows(const Task& task)
+      : task_(task), inverse_(ptx::reciprocal(static_cast<float>(task.rows))) {}
+
+  [[nodiscard]] PW_INLINE int spans() const {
+    return (task_.rows << task_.head_shift) * kSpansPerRow;
+  }
+
+  /// row / rows, which for such small numbers is quickest in floating point.
+  [[nodiscard]] PW_INLINE int head_of(int row) const {
+    return static_cast<int>((static_cast<float>(row) + 0.5F) * inverse_);
+  }
+
+  [[nodiscard]] PW_INLINE int row_in_head(int row) const {
+    return row - (head_of(row) * task_.rows);
+  }
+
+  [[nodiscard]] PW_INLINE RowPlace place_of(const Problem& problem, int row) const {
+    return task_.place_of(problem, task_.first_head + head_of(row), row_in_head(row));
+  }
+
+ private:
+  const Task& task_;
+  float inverse_;
+};
 
 /// Merges the warps of each head, into the output or into this piece's slot.
-PW_INLINE void merge_warps(const RunArgs& args, const Task& task, int spans) {
-  for (int span = ptx::thread_index(); span < spans; span += kThreads) {
+PW_INLINE void merge_warps(const RunArgs& args, const Task& task, const BlockRows& rows) {
+  const int sharers = kMathWarps >> task.head_shift;
+  PW_NO_UNROLL
+  for (int span = ptx::thread_index(); span < rows.spans(); span += kThreads) {
     const int row = span / kSpansPerRow;
     const int column = span % kSpansPerRow * 4;
-    Span merged = Span::empty();
-    for (int warp = row / task.rows; warp < kMathWarps; warp += 1 << task.head_shift) {
+    const ptx::SharedAddress first =
+        memory_of_warp(rows.head_of(row)) + (rows.row_in_head(row) * kPartialRowFloats * 4);
+    Span parts[kMathWarps];
+    PW_UNROLL
+    for (int i = 0; i < kMathWarps; ++i) {
       const ptx::SharedAddress source =
-          memory_of_warp(warp) + (row % task.rows * kPartialRowFloats * 4);
-      merged.merge({ptx::load_shared<Vector<float, 2>>(source + (kValueDim * 4)),
-                    ptx::load_shared<Vector<float, 4>>(source + (column * 4))},
-                   args.scale_log2);
+          first + (lesser(i, sharers - 1) * (kWarpBytes << task.head_shift));
+      parts[i] = {ptx::load_shared<Vector<float, 2>>(source + (kValueDim * 4)),
+                  ptx::load_shared<Vector<float, 4>>(source + (column * 4))};
     }
+    Span merged = Span::empty();
+    merged.merge(parts, sharers);
     if (task.pieces == 1) {
-      write_columns(args, place_of_block_row(args.problem, task, row), column, merged.row_total(),
+      write_columns(args, rows.place_of(args.problem, row), column, merged.row_total(),
                     merged.sums);
       continue;
     }
@@ -176,8 +206,8 @@ PW_INLINE void finish_together(const RunArgs& args, const Task& task, int warp,
     ptx::store_shared(memory_of_warp(warp) + (offset * 4), pair);
   });
   ptx::sync_block();
-  const int spans = (task.rows << task.head_shift) * kSpansPerRow;
-  merge_warps(args, task, spans);
+  const BlockRows rows(task);
+  merge_warps(args, task, rows);
   ptx::sync_block();
   if (task.pieces == 1) return;
 
@@ -188,12 +218,8 @@ PW_INLINE void finish_together(const RunArgs& args, const Task& task, int warp,
   ptx::sync_block();  // The next task's copies overwrite the verdict.
   if (!last) return;
 
-  const auto place_of = [&](int row) { return place_of_block_row(args.problem, task, row); };
-  if (task.pieces <= 4) {
-    merge_slots<4, 4>(args, task, ptx::thread_index(), kThreads, spans, place_of);
-  } else {
-    merge_slots<1, 16>(args, task, ptx::thread_index(), kThreads, spans, place_of);
-  }
+  merge_slots<1, 16>(args, task, ptx::thread_index(), kThreads, rows.spans(),
+                     [&](int row) { return rows.place_of(args.problem, row); });
 }
 
 PW_KERNEL(attention_narrow, kThreads, kConfig.blocks_per_sm, RunArgs) {
@@ -206,7 +232,7 @@ PW_KERNEL(attention_narrow, kThreads, kConfig.blocks_per_sm, RunArgs) {
     const int heads = 1 << task.head_shift;
     const int head = task.first_head + (warp & (heads - 1));
     Fragment fragment[1];
-    fragment[0].start(args.problem, task, 0);
+    fragment[0].start(args, task, 0);
     attend(args, task, warp, head, fragment);
     if (heads == kMathWarps && task.pieces == 1) {
       write_fragment(args, task, head, fragment[0]);

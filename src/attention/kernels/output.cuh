@@ -18,7 +18,7 @@ PW_INLINE float finish_row(const RunArgs& args, RowPlace place, RowTotal total, 
   const Problem& problem = args.problem;
   if (stores_lse && problem.lse.data != nullptr) {
     ptx::store_global(reinterpret_cast<float*>(problem.lse.row(place.token, place.head)),
-                      ptx::fma(total.reference, problem.scale, ptx::log2(total.sum) * kLn2));
+                      (total.reference + ptx::log2(total.sum)) * kLn2);
   }
   return total.sum == 0 ? 0.0F : ptx::reciprocal(total.sum);
 }
@@ -32,7 +32,7 @@ PW_INLINE void write_fragment(const RunArgs& args, const Task& task, int kv_head
     const bool exists = fragment.row(half) < task.rows;
     const RowPlace place = task.place_of(args.problem, kv_head, fragment.row(half));
     const float factor =
-        finish_row(args, place, fragment.softmax.total(half), exists && lane_in_quad() == 0);
+        finish_row(args, place, fragment.total(half), exists && lane_in_quad() == 0);
     auto* chunks = reinterpret_cast<Vector<u32, 4>*>(args.problem.out.row(place.token, place.head));
 
     // A quad trades its pairs of 32 columns, so that each lane stores 16 adjacent bytes.

@@ -84,8 +84,7 @@ class Balancer {
   /// The work of this thread's block, once all has been shared out.
   [[nodiscard]] PW_INLINE BlockWork block_work() const {
     BlockWork work{};
-    work.range = {.plan_tag = 0,
-                  .count = dealt_ + greater(run_end_[block_] - run_begin_[block_], 0),
+    work.range = {.count = dealt_ + greater(run_end_[block_] - run_begin_[block_], 0),
                   .dealt = dealt_,
                   .stride = blocks_,
                   .run_begin = run_begin_[block_]};
@@ -236,9 +235,11 @@ class Balancer {
 PW_KERNEL(attention_schedule, kScheduleThreads, 1, ScheduleArgs) {
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
-  const bool keeps_status = ptx::block_index() == 0 && ptx::thread_index() == 0;
-  if (keeps_status && ptx::load_global(args.status).plan_tag != args.plan_tag) {
-    ptx::store_global(args.status, PlanStatus{args.plan_tag, 0});
+  if (ptx::block_index() == 0 && ptx::thread_index() == 0) {
+    ptx::store_global(&args.header->schedule_tag, args.plan_tag);
+    if (ptx::load_global(&args.header->status).plan_tag != args.plan_tag) {
+      ptx::store_global(&args.header->status, PlanStatus{args.plan_tag, 0});
+    }
   }
 
   const bool narrow = ptx::block_index() == 1 || args.wide.blocks == 0;
@@ -252,7 +253,6 @@ PW_KERNEL(attention_schedule, kScheduleThreads, 1, ScheduleArgs) {
     balancer.pour();
     work = balancer.block_work();
   }
-  work.range.plan_tag = args.plan_tag;
   if (ptx::thread_index() < plan.blocks) {
     ptx::store_global(plan.lists.blocks + ptx::thread_index(), work);
   }

@@ -44,8 +44,8 @@ class ItemList {
   }
 
  private:
-  /// A block merges at most about this many rows of partial results at the end of a narrow item.
-  static constexpr int kMergedRows = 64;
+  /// A share grows by this much when some blocks are spared.
+  static constexpr float kShareSlack = 1.15F;
 
   [[nodiscard]] PW_INLINE int rows_of(const Request& request) const {
     return request.query_len * args_.group.value;
@@ -91,14 +91,16 @@ class ItemList {
     if (args_.shared_sms > 0) wide_steps = scan.sum(wide_steps).total;
     // Only block 0 sets up the status, so only it may add to it.
     if (faults != 0 && ptx::block_index() == 0) {
-      ptx::atomic_or_global(&args_.status->faults, faults);
+      ptx::atomic_or_global(&args_.header->status.faults, faults);
     }
 
     blocks = plan_.blocks;
     if (args_.shared_sms > 0 && narrow_steps > 0 && wide_steps > 0) {
       blocks = share_sms(narrow_steps, wide_steps) * plan_.blocks_per_sm;
     }
-    block_steps_ = static_cast<float>(narrow_steps) / static_cast<float>(blocks);
+    const float block_keys =
+        static_cast<float>(narrow_steps * plan_.step_keys) / static_cast<float>(blocks);
+    block_keys_ = static_cast<int>(lesser(block_keys * kShareSlack, float{kMaxKvLen}));
   }
 
   /// The kernels run side by side, one bound by arithmetic and one by memory, and end together.
@@ -112,16 +114,12 @@ class ItemList {
     return narrow_ == (narrow < wide) ? smaller : sms - smaller;
   }
 
-  /// Adjacent heads in one block read longer runs of memory, but a long request that is split
-  /// then has more pieces, of more rows, for its last block to merge.
+  /// Adjacent heads in one block read longer runs of memory, but make the item longer. So a
+  /// request takes as many as leave its items within one block's share.
   [[nodiscard]] PW_INLINE int head_shift_of(const Request& request) const {
-    if (plan_.max_head_shift == 0) return 0;
     const KeyRange keys = args_.hint.keys_of(request, request.query_len - 1);
-    const float pieces = static_cast<float>(keys.end - keys.begin) /
-                         (static_cast<float>(plan_.step_keys) * greater(block_steps_, 1.0F));
-    const float rows = pieces * static_cast<float>(rows_of(request));
     int shift = plan_.max_head_shift;
-    while (shift > 0 && rows * static_cast<float>(1 << (2 * shift)) > kMergedRows) --shift;
+    while (shift > 0 && keys.end - keys.begin > block_keys_ >> shift) --shift;
     return shift;
   }
 
@@ -184,7 +182,7 @@ class ItemList {
   const ScheduleArgs& args_;
   const KernelPlan& plan_;
   bool narrow_;
-  float block_steps_ = 0;  ///< About how many steps each narrow block gets.
+  int block_keys_ = 0;  ///< About how many keys of one head each narrow block gets.
 };
 
 }  // namespace pagewarp::attn

@@ -33,7 +33,7 @@ using KeyTile = Tile<kTileKeys, kHeadDim * element_bytes(kType)>;
 using ValueTile = Tile<kTileKeys, kValueDim * element_bytes(kType)>;
 
 PW_INLINE void report(const RunArgs& args, u32 faults) {
-  ptx::atomic_or_global(&args.status->faults, faults);
+  ptx::atomic_or_global(&args.header->status.faults, faults);
 }
 
 /// A row's place in `q`, `out` and `lse`.
@@ -92,9 +92,9 @@ PW_INLINE void for_each_task(const RunArgs& args, Work work) {
   const BlockWork* mine = args.lists.blocks + block;
   WarpRecord<WorkItem> item(&mine->first);
   const ItemRange range = WarpRecord<ItemRange>(&mine->range).get();
-  const bool scheduled = range.plan_tag == args.plan_tag;
+  const bool scheduled = ptx::load_global(&args.header->schedule_tag) == args.plan_tag;
   if (!scheduled && ptx::thread_index() == 0) {
-    ptx::store_global(args.status, PlanStatus{args.plan_tag, kNotScheduled});
+    ptx::store_global(&args.header->status, PlanStatus{args.plan_tag, kNotScheduled});
   }
   // The first item is unpacked outside the loop, or its load would be put off until here.
   WorkItem current = item.get();

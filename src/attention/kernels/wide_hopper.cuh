@@ -35,14 +35,10 @@ class Turns {
     if (group == kMathGroups - 1) pass();
   }
 
-  PW_INLINE void wait() const {
-    if constexpr (kConfig.take_turns) ptx::sync_named(1 + group_, 256);
-  }
+  PW_INLINE void wait() const { ptx::sync_named(1 + group_, 256); }
 
   PW_INLINE void pass() const {
-    if constexpr (kConfig.take_turns) {
-      ptx::arrive_named(group_ == kMathGroups - 1 ? 1 : 2 + group_, 256);
-    }
+    ptx::arrive_named(group_ == kMathGroups - 1 ? 1 : 2 + group_, 256);
   }
 
   /// Takes up the last pass, so that no barrier is left half full.
@@ -62,7 +58,7 @@ class MathGroup {
   PW_INLINE void run() {
     for_each_task(args_, [&](const Task& task) {
       Fragment fragment[1];
-      fragment[0].start(args_.problem, task, first_row_);
+      fragment[0].start(args_, task, first_row_);
       if (task.steps.count > 0) attend(task, fragment[0]);
       finish_wide(args_, task, fragment);
     });
@@ -77,23 +73,6 @@ class MathGroup {
     Scores scores;
     Weights weights;
     take_queries();
-
-    if constexpr (!kConfig.overlap) {
-      PW_NO_UNROLL
-      for (int step = 0; step < task.steps.count; ++step) {
-        rings_.keys.wait_until_full();
-        turns_.wait();
-        issue_scores(scores);
-        turns_.pass();
-        await_scores<0>(scores);
-        fragment.weigh(args_, scores, task.first_key(step)).apply(fragment.sums);
-        pack_weights<kType>(weights, scores);
-        issue_values(fragment, weights);
-        await_values(fragment, weights);
-      }
-      if constexpr (!kConfig.query_in_registers) rings_.queries.release();
-      return;
-    }
 
     rings_.keys.wait_until_full();
     turns_.wait();
@@ -129,10 +108,7 @@ class MathGroup {
   PW_INLINE void take_queries() {
     rings_.queries.wait_until_full();
     if constexpr (kConfig.query_in_registers) {
-      PW_UNROLL
-      for (int step = 0; step < kDimSteps; ++step) {
-        load_query_operand(queries_[step], rings_.queries.tile(), first_row_, step);
-      }
+      load_operands(queries_, rings_.queries.tile(), first_row_);
       ptx::sync_warp();
       rings_.queries.release();
     }

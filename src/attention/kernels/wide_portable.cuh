@@ -52,13 +52,15 @@ PW_INLINE void attend(const RunArgs& args, const Task& task, Fragment (&fragment
 
     float scores[kFragments][kScoreCount];
     score_keys(scores, keys, [&](u32(&operand)[4], int fragment, int dim_step) {
-      load_query_operand(operand, queries, first_row + (16 * fragment), dim_step);
+      ptx::load_matrices(operand, QueryTile::moved(operand_address(queries, first_row),
+                                                   16 * fragment, 2 * dim_step));
     });
+    u32 weights[kFragments][kKeySteps][4];
+    weigh_keys(args, fragments, scores, task.first_key(step), weights);
+
     wait_for_all_copies();
     if (has_next) places.copy(args, problem.k, task.first_head, keys, key_row);
 
-    u32 weights[kFragments][kKeySteps][4];
-    weigh_keys(args, fragments, scores, task.first_key(step), weights);
     add_values(fragments, weights, values);
   }
 }
@@ -70,8 +72,7 @@ PW_KERNEL(attention_wide_portable, kThreads, kConfig.blocks_per_sm, RunArgs) {
   for_each_task(args, [&](const Task& task) {
     Fragment fragments[kFragments];
     PW_UNROLL
-    for (int f = 0; f < kFragments; ++f)
-      fragments[f].start(args.problem, task, first_row + (16 * f));
+    for (int f = 0; f < kFragments; ++f) fragments[f].start(args, task, first_row + (16 * f));
     if (task.steps.count > 0) attend(args, task, fragments);
     finish_wide(args, task, fragments);
   });

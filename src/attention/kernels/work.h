@@ -28,7 +28,6 @@ struct alignas(16) WorkItem {
 
 /// A block's items: `dealt` of them `stride` apart from its own index, then a consecutive run.
 struct ItemRange {
-  u32 plan_tag;
   int count;
   int dealt;
   int stride;
@@ -48,6 +47,12 @@ struct BlockWork {
 struct alignas(8) PlanStatus {
   u32 plan_tag;
   u32 faults;
+};
+
+/// The first bytes of the workspace, which the schedule of any other plan would overwrite.
+struct WorkspaceHeader {
+  PlanStatus status;
+  u32 schedule_tag;  ///< The tag of the plan that made the lists.
 };
 
 /// A slot has an arrival counter for each group of 16 rows.
@@ -84,7 +89,7 @@ constexpr KeyRange keys_of_rows(const Visibility& visibility, const Request& req
 struct RunArgs {
   Problem problem;
   WorkLists lists;
-  PlanStatus* status;
+  WorkspaceHeader* header;
   u32 plan_tag;
   Divisor page_size;
   float scale_log2;   ///< The problem's scale times log2(e).
@@ -136,7 +141,7 @@ struct ScheduleArgs {
   Visibility hint;
   KernelPlan wide;
   KernelPlan narrow;
-  PlanStatus* status;
+  WorkspaceHeader* header;
   u32 plan_tag;
   Divisor group;
   int kv_heads;
