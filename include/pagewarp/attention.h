@@ -10,6 +10,7 @@
 #include <optional>
 #include <variant>
 
+#include "pagewarp/attention_options.h"
 #include "pagewarp/error.h"
 #include "pagewarp/tensor.h"
 
@@ -18,7 +19,7 @@ namespace pagewarp {
 /// What a plan fixes. The maxima set grid and workspace sizes; a batch may be any size below them.
 struct AttentionSpec {
   Device device;
-  DType dtype = DType::kBFloat16;  ///< Of the queries: kFloat16 or kBFloat16.
+  DType dtype = DType::kBFloat16;  ///< Of the queries: kFloat16, kBFloat16 or an FP8 type.
   int query_heads = 0;             ///< A whole multiple of `kv_heads`.
   int kv_heads = 0;
   int head_dim = 0;
@@ -26,6 +27,11 @@ struct AttentionSpec {
   int max_requests = 1;
   int max_query_tokens = 0;  ///< In a whole batch.
   int max_query_len = 0;     ///< In one request; 0 means `max_query_tokens`. Give 1 for decode.
+  int value_dim = 0;         ///< The size of a value head; 0 means `head_dim`.
+  std::optional<DType> kv_dtype;   ///< `dtype` if not given. fp16 and bf16 do not mix.
+  std::optional<DType> out_dtype;  ///< May also be kFloat32. `dtype`, or kBFloat16 if that is FP8.
+  /// A row's bits then depend neither on the rest of the batch nor on how its prompt was chunked.
+  bool batch_invariant = false;
 };
 
 /// Request b owns pages `pages[indptr[b] : indptr[b + 1]]`, the last of them partly filled.
@@ -51,25 +57,17 @@ using KvIndex = std::variant<PageLists, BlockTable, RaggedKv>;
 /// What the runs will probably ask for. Hints balance the work; results are right for any value.
 struct ScheduleHints {
   bool causal = true;
+  std::optional<int> window_left;
 };
 
-/// The order of the token and head axes of `k` and `v`. Addresses come from the strides.
-enum class KvLayout : std::uint8_t { kNHD, kHND };
-
 /// The last axis of `q`, `k`, `v` and `out` has stride 1, and each of their rows starts on a
-/// multiple of 16 bytes.
+/// multiple of 16 bytes, or of 8 where that is all that divides a row's size.
 struct AttentionTensors {
   TensorView q;    ///< [tokens, query_heads, head_dim]
   TensorView k;    ///< NHD: [pages, page_size, kv_heads, head_dim]; ragged: without the first axis
-  TensorView v;    ///< The shape of `k`, with strides of its own
-  TensorView out;  ///< The shape and type of `q`
+  TensorView v;    ///< The shape of `k` but for `value_dim`, with strides of its own
+  TensorView out;  ///< [tokens, query_heads, value_dim]
   TensorView lse;  ///< Optional: float32 [tokens, query_heads], the natural log-sum-exp
-};
-
-struct AttentionOptions {
-  bool causal = false;         ///< Query i of Lq sees key j of Lk if j <= i + Lk - Lq.
-  std::optional<float> scale;  ///< Positive; 1 / sqrt(head_dim) if not given.
-  KvLayout layout = KvLayout::kNHD;
 };
 
 /// Any size from `minimum` up works. Below `preferred`, long requests are split less finely.

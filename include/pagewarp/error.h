@@ -38,5 +38,7 @@ inline constexpr Status kStatusBadKvLength = 2;
 inline constexpr Status kStatusBadQueryRange = 4;
 /// A run found no schedule of its plan in the workspace, and wrote nothing.
 inline constexpr Status kStatusNotScheduled = 8;
+/// A mask, or a tensor of positions, was too small for a request. The request was read as empty.
+inline constexpr Status kStatusBadMask = 16;
 
 }  // namespace pagewarp

@@ -11,7 +11,8 @@ class Backend {
  public:
   virtual ~Backend() = default;
   virtual void schedule(const BatchIndex& batch, Visibility hint, Stream stream) = 0;
-  virtual void run(const Problem& problem, Stream stream) = 0;
+  /// `variant` is given if, and only if, the problem has the feature kVariant.
+  virtual void run(const Problem& problem, const AttentionVariant* variant, Stream stream) = 0;
   virtual Status take_status(Stream stream) = 0;
 };
 

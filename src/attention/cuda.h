@@ -1,4 +1,4 @@
-// Attention on a CUDA device. Each `spec` has been checked, and its `max_query_len` filled in.
+// Attention on a CUDA device. Each `spec` has been checked, and its defaults filled in.
 #pragma once
 
 #include <cstddef>
@@ -17,7 +17,10 @@ WorkspaceSize cuda_workspace_size(const AttentionSpec& spec);
 std::unique_ptr<Backend> make_cuda_backend(const AttentionSpec& spec, void* workspace,
                                            std::size_t workspace_bytes);
 
-/// Every kernel that a plan of this spec can launch on such a device. It needs no GPU.
-std::vector<KernelSource> kernel_sources(const AttentionSpec& spec, const DeviceLimits& limits);
+/// Every kernel that a plan of this spec launches on such a device, for runs with these features
+/// and this variant, which may be null. It needs no GPU.
+std::vector<KernelSource> kernel_sources(const AttentionSpec& spec, const DeviceLimits& limits,
+                                         u32 features = 0,
+                                         const AttentionVariant* variant = nullptr);
 
 }  // namespace pagewarp::attn

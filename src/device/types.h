@@ -19,11 +19,14 @@ using u32 = unsigned int;
 using i64 = long long;
 using u64 = unsigned long long;
 
-/// The storage formats that tensor cores multiply.
-enum class Element : int { kF16, kBF16, kE4M3, kE5M2 };
+/// The floating-point formats that kernels read and write.
+enum class Element : int { kF16, kBF16, kE4M3, kE5M2, kF32 };
+
+constexpr bool is_fp8(Element type) { return type == Element::kE4M3 || type == Element::kE5M2; }
 
 constexpr int element_bytes(Element type) {
-  return type == Element::kF16 || type == Element::kBF16 ? 2 : 1;
+  if (type == Element::kF32) return 4;
+  return is_fp8(type) ? 1 : 2;
 }
 
 /// N values that move between memory and registers in one access.

@@ -11,6 +11,7 @@ enum Fault : u32 {
   kBadKvLength = 2,
   kBadQueryRange = 4,
   kNotScheduled = 8,
+  kBadMask = 16,
 };
 
 /// Limits that keep every position, and every packed row index, inside an int.

@@ -12,23 +12,54 @@ struct KeyRange {
   int end;
 };
 
+/// Positions count from the request's first key, and are clamped so that no sum of two overflows.
+constexpr int kMaxPosition = kMaxKvLen;
+constexpr int kMinPosition = 1024 - kMaxKvLen;
+constexpr int kNoWindow = kMaxKvLen;
+
+/// The positions of one request's queries.
+struct QueryPositions {
+  const int* listed;  ///< One for each query; null if they are consecutive.
+  i64 offset;
+
+  template <class Load>
+  [[nodiscard]] constexpr int of(int token, Load load) const {
+    const i64 position = offset + (listed == nullptr ? token : load(listed + token));
+    return static_cast<int>(clamp<i64>(position, kMinPosition, kMaxPosition));
+  }
+};
+
+/// Each pointer may be null.
+struct PositionTensors {
+  const int* first_query;
+  const int* first_key;
+  const int* queries;  ///< As many as the rows of `q`.
+
+  template <class Load>
+  [[nodiscard]] constexpr QueryPositions of(const Request& request, int index, Load load) const {
+    if (first_query == nullptr && queries == nullptr) {
+      return {nullptr, request.kv_len - request.query_len};
+    }
+    const i64 origin = first_key == nullptr ? 0 : load(first_key + index);
+    if (queries != nullptr) return {queries + request.query_start, -origin};
+    return {nullptr, load(first_query + index) - origin};
+  }
+};
+
+/// The causal test and the window. Masks (masks.h) can only hide more.
 struct Visibility {
   bool causal;
+  int window_left = kNoWindow;  ///< At most kNoWindow.
 
-  /// The keys that query `token` of the request sees. Neither end falls as `token` rises.
-  [[nodiscard]] constexpr KeyRange keys_of(const Request& request, int token) const {
-    const int position = token + request.kv_len - request.query_len;
-    return {0, causal ? clamp(position + 1, 0, request.kv_len) : request.kv_len};
+  /// The keys that a query at `position` sees. Neither end falls as the position rises.
+  [[nodiscard]] constexpr KeyRange keys_at(int position, int kv_len) const {
+    return {clamp(position - window_left, 0, kv_len),
+            causal ? clamp(position + 1, 0, kv_len) : kv_len};
   }
 
-  /// Covers the keys that any of the queries first..last (inclusive) sees.
-  [[nodiscard]] constexpr KeyRange keys_of_any(const Request& request, int first, int last) const {
-    return {keys_of(request, first).begin, keys_of(request, last).end};
-  }
-
-  /// The keys that all of the queries first..last (inclusive) see.
-  [[nodiscard]] constexpr KeyRange keys_of_all(const Request& request, int first, int last) const {
-    return {keys_of(request, last).begin, keys_of(request, first).end};
+  /// Covers the keys that any query at a position from `lowest` to `highest` sees.
+  [[nodiscard]] constexpr KeyRange keys_of_any(int lowest, int highest, int kv_len) const {
+    return {keys_at(lowest, kv_len).begin, keys_at(highest, kv_len).end};
   }
 };
 

@@ -1,4 +1,4 @@
-// Asynchronous 16-byte copies from global to shared memory (sm_80 and later).
+// Asynchronous copies from global to shared memory (sm_80 and later).
 #pragma once
 
 #include "device/ptx/memory.cuh"
@@ -13,6 +13,13 @@ PW_INLINE void copy_async(SharedAddress target, const void* source, bool valid) 
                : "memory");
 }
 
+/// The same for 8 bytes, for rows that are not aligned to 16.
+PW_INLINE void copy_async_half(SharedAddress target, const void* source, bool valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8, %2;" ::"r"(target), "l"(source),
+               "r"(valid ? 8 : 0)
+               : "memory");
+}
+
 /// An L2 policy for data that is read once: its lines are the first to be evicted.
 PW_INLINE u64 streaming_policy() {
   u64 policy;
@@ -20,7 +27,7 @@ PW_INLINE u64 streaming_policy() {
   return policy;
 }
 
-/// The same copy, under an L2 policy.
+/// The 16-byte copy, under an L2 policy.
 PW_INLINE void copy_async(SharedAddress target, const void* source, bool valid, u64 policy) {
   asm volatile(
       "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(target),

@@ -32,6 +32,25 @@ PW_INLINE float reciprocal(float x) {
   return y;
 }
 
+PW_INLINE float tanh(float x) {
+  float y;
+  asm("tanh.approx.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+/// For x from -pi to pi, like `cos`.
+PW_INLINE float sin(float x) {
+  float y;
+  asm("sin.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+PW_INLINE float cos(float x) {
+  float y;
+  asm("cos.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 /// Rounds two numbers to a 16-bit type, to nearest even; `low` takes the lower half.
 template <Element kType>
 PW_INLINE u32 pack(float low, float high) {
@@ -44,5 +63,59 @@ PW_INLINE u32 pack(float low, float high) {
   }
   return pair;
 }
+
+/// The lower (0) or upper (1) number of a pair of fp16.
+template <int kHalf>
+PW_INLINE float float_from_f16(u32 pair) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<u16>(pair >> (16 * kHalf))));
+  return value;
+}
+
+/// Multiplies two pairs of a 16-bit type, to nearest even. Subnormal numbers are kept.
+template <Element kType>
+PW_INLINE u32 multiply_pairs(u32 a, u32 b) {
+  static_assert(element_bytes(kType) == 2);
+  u32 product;  // Adding -0 changes nothing, and sm_80 has no plain product of bf16.
+  if constexpr (kType == Element::kF16) {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000U));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000U));
+  }
+  return product;
+}
+
+/// Byte i of the result is the byte of (b, a) that nibble i of `selector` names: 0 to 3 in `a`, 4
+/// to 7 in `b`. With 8 added, it is that byte's top bit eight times.
+PW_INLINE u32 permute_bytes(u32 a, u32 b, u32 selector) {
+  u32 bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(a), "r"(b), "r"(selector));
+  return bytes;
+}
+
+#if PW_FEATURE_ARCH >= 89
+
+/// Two e4m3 numbers as a pair of fp16, exactly.
+PW_INLINE u32 f16_pair_from_e4m3(u16 bytes) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+  return pair;
+}
+
+/// Rounds two numbers to an FP8 type, to nearest even. Larger ones, infinities too, become the
+/// largest finite number, and NaN becomes 0x7F. `low` takes the lower byte.
+template <Element kType>
+PW_INLINE u16 pack_fp8(float low, float high) {
+  static_assert(is_fp8(kType));
+  u16 bytes;
+  if constexpr (kType == Element::kE4M3) {
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(bytes) : "f"(high), "f"(low));
+  }
+  return bytes;
+}
+
+#endif
 
 }  // namespace pagewarp::ptx

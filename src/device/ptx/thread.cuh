@@ -19,6 +19,11 @@ PW_INLINE int block_count() { return static_cast<int>(gridDim.x); }
 PW_INLINE void sync_warp() { __syncwarp(); }
 PW_INLINE bool any_lane(bool value) { return __any_sync(~0U, value) != 0; }
 
+/// The lowest lane in which `value` is true, or -1.
+PW_INLINE int first_lane(bool value) {
+  return __ffs(static_cast<int>(__ballot_sync(~0U, value))) - 1;
+}
+
 /// The value of lane `lane`. T is a 4-byte or 8-byte number.
 template <class T>
 PW_INLINE T shuffle(T value, int lane) {

@@ -87,46 +87,54 @@ PW_INLINE void pin_registers(u32 (&values)[kCount]) {
   X(type, 240, 120, 121, 122, 123, 124, 125, 126) \
   X(type, 256, 128, 129, 130, 131, 132, 133, 134)
 
-#define PW_WGMMA_SHARED(type, n, i0, i1, i2, i3, i4, i5, i6)                               \
-  if constexpr (kCount * 2 == (n))                                                         \
-    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %" #i2 ", 0;\n"                         \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type           \
-                 " {" PW_SLOTS_##n "}, %" #i0 ", %" #i1 ", p, 1, 1, 0, %" #i3 ";\n}"       \
-                 : PW_BIND_##n                                                             \
+// 16-bit types end in the flags that transpose operands; FP8 types have none.
+#define PW_TYPES_F16 "k16.f32.f16.f16"
+#define PW_TYPES_BF16 "k16.f32.bf16.bf16"
+#define PW_TYPES_E4M3 "k32.f32.e4m3.e4m3"
+#define PW_TYPES_E5M2 "k32.f32.e5m2.e5m2"
+#define PW_FLAGS_F16(flags) flags
+#define PW_FLAGS_BF16(flags) flags
+#define PW_FLAGS_E4M3(flags)
+#define PW_FLAGS_E5M2(flags)
+
+#define PW_WGMMA_SHARED(type, n, i0, i1, i2, i3, i4, i5, i6)                                 \
+  if constexpr (kType == Element::k##type && kCount * 2 == (n))                              \
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %" #i2 ", 0;\n"                           \
+                 "wgmma.mma_async.sync.aligned.m64n" #n PW_TYPES_##type " {" PW_SLOTS_##n    \
+                 "}, %" #i0 ", %" #i1 ", p, 1, 1" PW_FLAGS_##type(", 0, %" #i3) ";\n}"       \
+                 : PW_BIND_##n                                                               \
                  : "l"(a), "l"(b), "r"(int{accumulate}), "n"(int{kTransposeB}));
 
-#define PW_WGMMA_REGISTERS(type, n, i0, i1, i2, i3, i4, i5, i6)                            \
-  if constexpr (kCount * 2 == (n))                                                         \
-    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %" #i5 ", 0;\n"                         \
-                 "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type           \
-                 " {" PW_SLOTS_##n "}, {%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4    \
-                 ", p, 1, 1, %" #i6 ";\n}"                                                 \
-                 : PW_BIND_##n                                                             \
+#define PW_WGMMA_REGISTERS(type, n, i0, i1, i2, i3, i4, i5, i6)                              \
+  if constexpr (kType == Element::k##type && kCount * 2 == (n))                              \
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %" #i5 ", 0;\n"                           \
+                 "wgmma.mma_async.sync.aligned.m64n" #n PW_TYPES_##type " {" PW_SLOTS_##n    \
+                 "}, {%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", p, 1, 1"            \
+                 PW_FLAGS_##type(", %" #i6) ";\n}"                                           \
+                 : PW_BIND_##n                                                               \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{accumulate}), \
                    "n"(int{kTransposeB}));
+
+#define PW_EACH_FORM(X) PW_EACH_N(X, F16) PW_EACH_N(X, BF16) PW_EACH_N(X, E4M3) PW_EACH_N(X, E5M2)
 // clang-format on
 
-/// d = a * b, plus d if `accumulate`, for 16 values of K. `a` and `b` are matrix descriptors.
+template <Element kType, bool kTransposeB, int kCount>
+constexpr bool kIsWgmmaForm = element_bytes(kType) <= 2 && !(is_fp8(kType) && kTransposeB) &&
+                              kCount % 8 == 0 && kCount <= 128;
+
+/// d = a * b, plus d if `accumulate`, for 32 bytes of K. `a` and `b` are matrix descriptors.
 /// `a` is K-major; `b` is K-major, or N-major if `kTransposeB`. N is a multiple of 16.
 template <Element kType, bool kTransposeB, int kCount>
 PW_INLINE void wgmma(float (&d)[kCount], u64 a, u64 b, bool accumulate) {
-  static_assert(element_bytes(kType) == 2 && kCount % 8 == 0 && kCount <= 128);
-  if constexpr (kType == Element::kF16) {
-    PW_EACH_N(PW_WGMMA_SHARED, "f16")
-  } else {
-    PW_EACH_N(PW_WGMMA_SHARED, "bf16")
-  }
+  static_assert(kIsWgmmaForm<kType, kTransposeB, kCount>);
+  PW_EACH_FORM(PW_WGMMA_SHARED)
 }
 
 /// The same, with `a` in registers.
 template <Element kType, bool kTransposeB, int kCount>
 PW_INLINE void wgmma(float (&d)[kCount], const u32 (&a)[4], u64 b, bool accumulate) {
-  static_assert(element_bytes(kType) == 2 && kCount % 8 == 0 && kCount <= 128);
-  if constexpr (kType == Element::kF16) {
-    PW_EACH_N(PW_WGMMA_REGISTERS, "f16")
-  } else {
-    PW_EACH_N(PW_WGMMA_REGISTERS, "bf16")
-  }
+  static_assert(kIsWgmmaForm<kType, kTransposeB, kCount>);
+  PW_EACH_FORM(PW_WGMMA_REGISTERS)
 }
 
 }  // namespace pagewarp::ptx
