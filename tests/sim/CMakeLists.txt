@@ -1,9 +1,10 @@
-# libpagewarp_sim.so: a CUDA driver and an NVRTC that run kernels on the CPU (docs/simulator.md).
+#libpagewarp_sim.so : a CUDA driver and an NVRTC that run kernels on the CPU(docs / simulator.md).
 include(CheckCXXCompilerFlag)
 
-# How the simulator compiles a kernel. Kernels are to include no standard header, as under NVRTC.
+#How the simulator compiles a kernel.Kernels are to include no standard header, as under NVRTC.
 set(kernel_flags -std=c++20 -O1 -fPIC -shared -pipe -nostdinc -fvisibility=hidden -fno-exceptions
-                 -fasynchronous-unwind-tables -fno-strict-aliasing -ffp-contract=off -fno-math-errno)
+                 -fasynchronous-unwind-tables -fno-strict-aliasing -ffp-contract=off -fno-math-errno
+                 -Werror=return-type)
 check_cxx_compiler_flag(-ftrivial-auto-var-init=pattern PAGEWARP_HAS_AUTO_VAR_INIT)
 if(PAGEWARP_HAS_AUTO_VAR_INIT)
   list(APPEND kernel_flags -ftrivial-auto-var-init=pattern)
@@ -14,7 +15,7 @@ if(sanitizer_flags)
 endif()
 list(JOIN kernel_flags "\", \"" quoted_kernel_flags)
 
-# Kernels see a copy of the model, which changes only together with its version.
+#Kernels see a copy of the model, which changes only together with its version.
 set(model_folder ${CMAKE_CURRENT_BINARY_DIR}/model)
 file(GLOB_RECURSE model_files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/model model/*)
 set(model_state "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION} ${kernel_flags}")

@@ -87,8 +87,8 @@ std::vector<std::string> compile_command(const TemporaryFolder& folder, const st
     if (option.starts_with("-D")) words.emplace_back(option);
   }
   words.insert(words.end(),
-               {text("-I", kModelFolder), "-I" + folder.path("headers"),
-                "-ffile-prefix-map=" + folder.path("") + "=",
+               {text("-I", kModelFolder), "-include", text(kModelFolder, "/sim/builtins.h"),
+                "-I" + folder.path("headers"), "-ffile-prefix-map=" + folder.path("") + "=",
                 "-ffile-prefix-map=" + folder.path("headers/") + "=", "-x", "c++",
                 folder.path(source), "-x", "none", own_path(), "-o", folder.path("kernel.so")});
   return words;

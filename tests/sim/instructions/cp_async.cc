@@ -6,16 +6,16 @@
 
 namespace pagewarp::sim {
 
-void copy_async(u32 target, const void* source, bool valid, Site site) {
+void copy_async(u32 target, const void* source, int bytes, bool valid, Site site) {
   Block& block = Block::enter("copy_async", site);
   Chunk data{};
   if (valid) {
-    block.check_global(Access::kLoad, source, kChunkBytes, kChunkBytes);
-    std::memcpy(&data, source, kChunkBytes);
+    block.check_global(Access::kLoad, source, bytes, bytes);
+    std::memcpy(&data, source, bytes);
   }
-  std::memset(block.shared.at(target, kChunkBytes, kChunkBytes), kPoison, kChunkBytes);
+  std::memset(block.shared.at(target, bytes, bytes), kPoison, bytes);
   CopyQueue& queue = block.copy_queues[block.thread().index];
-  queue.copies.push_back({data, target, queue.committed_groups});
+  queue.copies.push_back({data, target, bytes, queue.committed_groups});
 }
 
 void commit_copies() {
@@ -30,7 +30,7 @@ void wait_copies(int pending_groups) {
   auto copy = queue.copies.begin();
   for (; copy != queue.copies.end() && copy->group < queue.committed_groups - pending_groups;
        ++copy) {
-    block.shared.store(copy->target, &copy->data, kChunkBytes, kChunkBytes, thread);
+    block.shared.store(copy->target, &copy->data, copy->bytes, copy->bytes, thread);
   }
   queue.copies.erase(queue.copies.begin(), copy);
 }

@@ -12,6 +12,7 @@ struct CopyQueue {
   struct Copy {
     Chunk data;
     u32 target;
+    int bytes;
     int group;
   };
 

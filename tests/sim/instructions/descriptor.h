@@ -7,7 +7,7 @@
 
 namespace pagewarp::sim {
 
-/// `width` x 16 elements, where `width` is M or N.
+/// `width` x 16 units of 16 bits, where `width` is M or N.
 class SharedOperand {
  public:
   SharedOperand() = default;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "device/types.h"
+#include "instructions/math.h"
 
 /// Builds a function twice, and picks the vector version where the CPU has it. Products of 16-bit
 /// numbers are exact in a float, so both give the same sums.
@@ -14,17 +15,32 @@
 
 namespace pagewarp::sim {
 
-/// The K of one instruction.
+/// The K of one instruction, in units of 16 bits.
 inline constexpr int kDepth = 16;
 
 using Float8 = float __attribute__((vector_size(32), aligned(32)));
+
+/// Reads a number from each unit of 16 bits. FP8 operands lie as 16-bit ones do, with two numbers
+/// in a unit, so their product is that of the lower bytes plus that of the upper bytes.
+class UnitReader {
+ public:
+  explicit UnitReader(Element type, int byte = 0)
+      : values_(values_of(type)), shift_(8 * byte), mask_(is_fp8(type) ? 0xFF : 0xFFFF) {}
+
+  float operator[](u32 unit) const { return values_[unit >> shift_ & mask_]; }
+
+ private:
+  const float* values_;
+  int shift_;
+  u32 mask_;
+};
 
 /// The two rows of A that a quad multiplies.
 struct QuadRows {
   float at[2][kDepth];
 
-  /// Fills in what the lane at `place` holds. `values` is from `values_of`.
-  void unpack(const u32* registers, int place, const float* values) {
+  /// Fills in what the lane at `place` holds.
+  void unpack(const u32* registers, int place, UnitReader values) {
     for (int r = 0; r < 4; ++r) {
       float* pair = &at[r % 2][8 * (r / 2) + 2 * place];
       pair[0] = values[registers[r] & 0xFFFF];

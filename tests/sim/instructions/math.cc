@@ -1,33 +1,35 @@
 #include "instructions/math.h"
 
+#include <array>
 #include <bit>
 #include <cmath>
 #include <limits>
 #include <vector>
 
-#include "machine/fault.h"
+#include "sim/calls.h"
 
 namespace pagewarp::sim {
 namespace {
 
-constexpr u16 kCanonicalNan = 0x7FFF;
-
-/// A sign, an exponent and a fraction, with IEEE's subnormals, infinities and NaNs.
+/// A sign, an exponent and a fraction, with IEEE's subnormals.
 struct Format {
   int exponent_bits;
   int fraction_bits;
+  u32 largest;        ///< The bits of the largest finite number.
+  bool has_infinity;  ///< It follows `largest`. All other magnitudes above that are NaN.
 
   [[nodiscard]] constexpr int bias() const { return (1 << (exponent_bits - 1)) - 1; }
   [[nodiscard]] constexpr u32 sign() const { return 1U << (exponent_bits + fraction_bits); }
-  [[nodiscard]] constexpr u32 infinity() const { return sign() - (1U << fraction_bits); }
 };
 
-constexpr Format kF16{5, 10};
-constexpr Format kBF16{8, 7};
+/// By Element.
+constexpr std::array<Format, 4> kFormats{
+    {{5, 10, 0x7BFF, true}, {8, 7, 0x7F7F, true}, {4, 3, 0x7E, false}, {5, 2, 0x7B, true}}};
 
 float magnitude_of(Format format, u32 bits) {
-  if (bits > format.infinity()) return std::numeric_limits<float>::quiet_NaN();
-  if (bits == format.infinity()) return std::numeric_limits<float>::infinity();
+  if (format.has_infinity && bits == format.largest + 1)
+    return std::numeric_limits<float>::infinity();
+  if (bits > format.largest) return std::numeric_limits<float>::quiet_NaN();
   const int exponent = greater(static_cast<int>(bits >> format.fraction_bits), 1);
   const u32 significand = bits - ((exponent - 1) << format.fraction_bits);
   return std::ldexp(static_cast<float>(significand),
@@ -51,23 +53,42 @@ u32 round_magnitude(Format format, u32 float_bits) {
   const int dropped = lesser(23 - format.fraction_bits + greater(1 - exponent, 0), 31);
   const u32 kept =
       (significand + (1U << (dropped - 1)) - 1 + (significand >> dropped & 1)) >> dropped;
-  return lesser((greater(exponent - 1, 0) << format.fraction_bits) + kept, format.infinity());
+  return (greater(exponent - 1, 0) << format.fraction_bits) + kept;
 }
 
 }  // namespace
 
 const float* values_of(Element type) {
-  static const std::vector<float> f16 = make_table(kF16);
-  static const std::vector<float> bf16 = make_table(kBF16);
-  if (element_bytes(type) != 2) fail("8-bit types are not modelled");
-  return type == Element::kF16 ? f16.data() : bf16.data();
+  static const std::array tables{make_table(kFormats[0]), make_table(kFormats[1]),
+                                 make_table(kFormats[2]), make_table(kFormats[3])};
+  return tables[static_cast<int>(type)].data();
 }
 
+float value_of(Element type, u16 bits) { return values_of(type)[bits]; }
+
 u16 round_to(Element type, float value) {
-  if (std::isnan(value)) return kCanonicalNan;
-  const Format format = type == Element::kF16 ? kF16 : kBF16;
-  const u32 magnitude = round_magnitude(format, std::bit_cast<u32>(std::fabs(value)));
+  const Format format = kFormats[static_cast<int>(type)];
+  if (std::isnan(value)) return static_cast<u16>(format.sign() - 1);
+  const u32 magnitude = lesser(round_magnitude(format, std::bit_cast<u32>(std::fabs(value))),
+                               is_fp8(type) ? format.largest : format.largest + 1);
   return static_cast<u16>(std::signbit(value) ? magnitude | format.sign() : magnitude);
+}
+
+// A float holds the product exactly, unless it overflows or rounds to zero in either type.
+u32 multiply_pairs(Element type, u32 a, u32 b) {
+  const float* values = values_of(type);
+  return round_to(type, values[a & 0xFFFF] * values[b & 0xFFFF]) |
+         u32{round_to(type, values[a >> 16] * values[b >> 16])} << 16;
+}
+
+u32 permute_bytes(u32 a, u32 b, u32 selector) {
+  const u64 bytes = u64{b} << 32 | a;
+  u32 result = 0;
+  for (int i = 0; i < 4; ++i, selector >>= 4) {
+    const u32 byte = bytes >> (8 * (selector & 7)) & 0xFF;
+    result |= ((selector & 8) != 0 ? (byte >> 7) * 0xFF : byte) << (8 * i);
+  }
+  return result;
 }
 
 }  // namespace pagewarp::sim

@@ -5,7 +5,7 @@
 
 namespace pagewarp::sim {
 
-/// The value of every bit pattern of a type.
+/// The value of every bit pattern of a type of 8 or 16 bits.
 const float* values_of(Element type);
 
 }  // namespace pagewarp::sim

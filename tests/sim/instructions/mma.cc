@@ -2,7 +2,6 @@
 #include <cstring>
 
 #include "instructions/fragments.h"
-#include "instructions/math.h"
 #include "machine/block.h"
 
 namespace pagewarp::sim {
@@ -33,7 +32,7 @@ struct Product {
   u32 b[2];
 };
 
-PAGEWARP_SIM_VECTORISED void multiply(Lanes<Product> lanes, const float* values) {
+PAGEWARP_SIM_VECTORISED void multiply(Lanes<Product> lanes, UnitReader values) {
   QuadRows a[8];
   Float8 b[kDepth];
   for (int lane = 0; lane < kLanes; ++lane) {
@@ -69,7 +68,7 @@ void load_matrices(u32* out, u32 row, bool transposed, Site site) {
 void mma(Element type, float* d, const u32* a, u32 b0, u32 b1, Site site) {
   Product mine{d, a, {b0, b1}};
   Block::enter("mma", site).scheduler.converge(mine, [&](Lanes<Product> lanes) {
-    multiply(lanes, values_of(type));
+    multiply(lanes, UnitReader(type));
   });
 }
 

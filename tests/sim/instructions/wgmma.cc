@@ -4,7 +4,6 @@
 #include <cstring>
 
 #include "instructions/fragments.h"
-#include "instructions/math.h"
 #include "machine/block.h"
 
 namespace pagewarp::sim {
@@ -23,8 +22,7 @@ struct SpreadB {
   Float8 at[4][kMaxColumns / kSlabColumns][kDepth];  ///< By place, slab and k.
 };
 
-PAGEWARP_SIM_VECTORISED void spread_b(const WgmmaProduct& product, const float* values,
-                                      SpreadB& b) {
+PAGEWARP_SIM_VECTORISED void spread_b(const WgmmaProduct& product, UnitReader values, SpreadB& b) {
   for (int slab = 0; slab < product.form.n / kSlabColumns; ++slab) {
     for (int place = 0; place < 4; ++place) {
       const int n = slab * kSlabColumns + 2 * place;
@@ -39,7 +37,7 @@ PAGEWARP_SIM_VECTORISED void spread_b(const WgmmaProduct& product, const float* 
   }
 }
 
-QuadRows rows_of_a(const WgmmaProduct& product, int quad, const float* values) {
+QuadRows rows_of_a(const WgmmaProduct& product, int quad, UnitReader values) {
   QuadRows rows{};
   if (product.form.a_in_registers) {
     for (int place = 0; place < 4; ++place) {
@@ -56,7 +54,8 @@ QuadRows rows_of_a(const WgmmaProduct& product, int quad, const float* values) {
 }
 
 PAGEWARP_SIM_VECTORISED void multiply_quad(const WgmmaProduct& product, int quad,
-                                           const QuadRows& rows, const SpreadB& b) {
+                                           const QuadRows& rows, const SpreadB& b,
+                                           bool accumulate) {
   Float8 a[kDepth];
   for (int k = 0; k < kDepth; ++k) {
     const float upper = rows.at[0][k];
@@ -68,7 +67,7 @@ PAGEWARP_SIM_VECTORISED void multiply_quad(const WgmmaProduct& product, int quad
     float* d = product.registers[4 * quad + place].d;
     for (int slab = 0; slab < slabs; ++slab, d += 8) {
       Float8 sum{};
-      if (product.form.accumulate) std::memcpy(&sum, d, sizeof(sum));
+      if (accumulate) std::memcpy(&sum, d, sizeof(sum));
 #pragma GCC unroll 16
       for (int k = 0; k < kDepth; ++k) sum += a[k] * b.at[place][slab][k];
       std::memcpy(d, &sum, sizeof(sum));
@@ -94,11 +93,14 @@ void check_operands_unchanged(Block& block, const WgmmaProduct& product) {
 void finish_oldest(Block& block, Warpgroup& group) {
   const WgmmaProduct& product = group.pending.front();
   check_operands_unchanged(block, product);
-  const float* values = values_of(product.form.type);
   static SpreadB b;  // Too large for a fiber's stack.
-  spread_b(product, values, b);
-  for (int quad = 0; quad < kQuads; ++quad)
-    multiply_quad(product, quad, rows_of_a(product, quad, values), b);
+  for (int byte = 0; byte < (is_fp8(product.form.type) ? 2 : 1); ++byte) {
+    const UnitReader values(product.form.type, byte);
+    const bool accumulate = product.form.accumulate || byte > 0;
+    spread_b(product, values, b);
+    for (int quad = 0; quad < kQuads; ++quad)
+      multiply_quad(product, quad, rows_of_a(product, quad, values), b, accumulate);
+  }
   group.pending.pop_front();
   ++group.finished;
 }

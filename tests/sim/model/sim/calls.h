@@ -57,11 +57,15 @@ void yield();
 
 // math.cuh
 
+float value_of(Element type, u16 bits);
+/// To nearest even. FP8 saturates.
 u16 round_to(Element type, float value);
+u32 multiply_pairs(Element type, u32 a, u32 b);
+u32 permute_bytes(u32 a, u32 b, u32 selector);
 
 // cp_async.cuh
 
-void copy_async(u32 target, const void* source, bool valid, Site site);
+void copy_async(u32 target, const void* source, int bytes, bool valid, Site site);
 void commit_copies();
 void wait_copies(int pending_groups);
 

@@ -8,14 +8,18 @@
 namespace pagewarp::ptx {
 
 inline void copy_async(SharedAddress target, const void* source, bool valid, PW_SITE) {
-  sim::copy_async(target, source, valid, site);
+  sim::copy_async(target, source, 16, valid, site);
+}
+
+inline void copy_async_half(SharedAddress target, const void* source, bool valid, PW_SITE) {
+  sim::copy_async(target, source, 8, valid, site);
 }
 
 inline u64 streaming_policy() { return 0; }
 
 inline void copy_async(SharedAddress target, const void* source, bool valid, u64 /*policy*/,
                        PW_SITE) {
-  sim::copy_async(target, source, valid, site);
+  sim::copy_async(target, source, 16, valid, site);
 }
 
 inline void commit_copies() { sim::commit_copies(); }

@@ -10,6 +10,12 @@ inline float flush_subnormal(float x) {
   return __builtin_fabsf(x) < __FLT_MIN__ ? __builtin_copysignf(0.0F, x) : x;
 }
 
+/// The hardware first rounds an angle to a float number of turns, so a large one loses accuracy.
+inline double rounded_angle(float x) {
+  constexpr double kTurn = 6.283185307179586;
+  return kTurn * (flush_subnormal(x) * static_cast<float>(1 / kTurn));
+}
+
 }  // namespace pagewarp::sim
 
 namespace pagewarp::ptx {
@@ -26,11 +32,42 @@ inline float max(float a, float b) {
 inline float exp2(float x) { return sim::flush_subnormal(__builtin_exp2f(x)); }
 inline float log2(float x) { return __builtin_log2f(sim::flush_subnormal(x)); }
 inline float reciprocal(float x) { return sim::flush_subnormal(1.0F / sim::flush_subnormal(x)); }
+inline float tanh(float x) { return __builtin_tanhf(x); }
+inline float sin(float x) { return static_cast<float>(__builtin_sin(sim::rounded_angle(x))); }
+inline float cos(float x) { return static_cast<float>(__builtin_cos(sim::rounded_angle(x))); }
 
 template <Element kType>
 inline u32 pack(float low, float high) {
   static_assert(element_bytes(kType) == 2);
   return u32{sim::round_to(kType, low)} | u32{sim::round_to(kType, high)} << 16;
 }
+
+template <int kHalf>
+inline float float_from_f16(u32 pair) {
+  return sim::value_of(Element::kF16, static_cast<u16>(pair >> (16 * kHalf)));
+}
+
+template <Element kType>
+inline u32 multiply_pairs(u32 a, u32 b) {
+  static_assert(element_bytes(kType) == 2);
+  return sim::multiply_pairs(kType, a, b);
+}
+
+inline u32 permute_bytes(u32 a, u32 b, u32 selector) { return sim::permute_bytes(a, b, selector); }
+
+#if PW_FEATURE_ARCH >= 89
+
+inline u32 f16_pair_from_e4m3(u16 bytes) {
+  return pack<Element::kF16>(sim::value_of(Element::kE4M3, bytes & 0xFF),
+                             sim::value_of(Element::kE4M3, bytes >> 8));
+}
+
+template <Element kType>
+inline u16 pack_fp8(float low, float high) {
+  static_assert(is_fp8(kType));
+  return static_cast<u16>(sim::round_to(kType, low) | sim::round_to(kType, high) << 8);
+}
+
+#endif
 
 }  // namespace pagewarp::ptx

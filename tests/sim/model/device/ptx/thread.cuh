@@ -38,6 +38,10 @@ inline int block_count() { return sim::block_count(); }
 inline void sync_warp(PW_SITE) { sim::sync_warp(site); }
 inline bool any_lane(bool value, PW_SITE) { return sim::ballot(value, site) != 0; }
 
+inline int first_lane(bool value, PW_SITE) {
+  return __builtin_ffs(static_cast<int>(sim::ballot(value, site))) - 1;
+}
+
 template <class T>
 inline T shuffle(T value, int lane, PW_SITE) {
   return sim::shuffle_number(sim::Shuffle::kIndex, value, lane, site);

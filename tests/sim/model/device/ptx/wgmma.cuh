@@ -27,14 +27,18 @@ inline void pin_registers(u32 (&values)[kCount]) {
 }
 
 template <Element kType, bool kTransposeB, int kCount>
+constexpr bool kIsWgmmaForm = element_bytes(kType) <= 2 && !(is_fp8(kType) && kTransposeB) &&
+                              kCount % 8 == 0 && kCount <= 128;
+
+template <Element kType, bool kTransposeB, int kCount>
 inline void wgmma(float (&d)[kCount], u64 a, u64 b, bool accumulate, PW_SITE) {
-  static_assert(element_bytes(kType) == 2 && kCount % 8 == 0 && kCount <= 128);
+  static_assert(kIsWgmmaForm<kType, kTransposeB, kCount>);
   sim::wgmma({kType, 2 * kCount, false, kTransposeB, accumulate, a, b}, d, nullptr, site);
 }
 
 template <Element kType, bool kTransposeB, int kCount>
 inline void wgmma(float (&d)[kCount], const u32 (&a)[4], u64 b, bool accumulate, PW_SITE) {
-  static_assert(element_bytes(kType) == 2 && kCount % 8 == 0 && kCount <= 128);
+  static_assert(kIsWgmmaForm<kType, kTransposeB, kCount>);
   sim::wgmma({kType, 2 * kCount, true, kTransposeB, accumulate, 0, b}, d, a, site);
 }
 
