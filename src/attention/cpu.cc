@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "attention/cpu_task.h"
+#include "attention/cpu/task.h"
 #include "core/threads.h"
 
 namespace pagewarp::attn {
@@ -22,30 +22,49 @@ Attend widest_attend() {
   return cpu::attend_portable;
 }
 
+Element element_of(DType dtype) {
+  switch (dtype) {
+    case DType::kFloat16:
+      return Element::kF16;
+    case DType::kBFloat16:
+      return Element::kBF16;
+    case DType::kFloat8E4M3:
+      return Element::kE4M3;
+    case DType::kFloat8E5M2:
+      return Element::kE5M2;
+    default:
+      return Element::kF32;
+  }
+}
+
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(const AttentionSpec& spec)
-      : element_(spec.dtype == DType::kFloat16 ? Element::kF16 : Element::kBF16),
-        head_dim_(spec.head_dim) {}
+      : formats_{.q = element_of(spec.dtype),
+                 .kv = element_of(spec.kv_dtype.value_or(spec.dtype)),
+                 .out = element_of(spec.out_dtype.value_or(spec.dtype)),
+                 .head_dim = spec.head_dim,
+                 .value_dim = spec.value_dim} {}
 
   void schedule(const BatchIndex& batch, Visibility /*hint*/, Stream /*stream*/) override {
     requests_.clear();
     u32 faults = 0;
     int claimed_tokens = 0;
     for (int b = 0; b < batch.requests; ++b) {
-      const Request request = read_request(batch, b, [](const int* at) { return *at; }, faults);
+      const Request request = read_request(batch, b, cpu::kLoad, faults);
       if (request.query_len == 0) continue;
       if (request.query_start < claimed_tokens) {
         faults |= kBadQueryRange;
       } else {
-        requests_.push_back(request);
+        requests_.push_back({request, b});
       }
       claimed_tokens = std::max(claimed_tokens, request.query_start + request.query_len);
     }
     faults_ |= faults;
   }
 
-  void run(const Problem& problem, Stream /*stream*/) override {
+  void run(const Problem& problem, const AttentionVariant* /*variant*/,
+           Stream /*stream*/) override {
     const std::vector<cpu::Task> tasks = tasks_of_first_head(problem);
     if (tasks.empty()) return;
     parallel_for(std::ssize(tasks) * problem.kv_heads, [&](std::int64_t index) {
@@ -58,18 +77,23 @@ class CpuBackend final : public Backend {
   Status take_status(Stream /*stream*/) override { return faults_.exchange(0); }
 
  private:
+  struct Scheduled {
+    Request request;
+    int index;
+  };
+
   std::vector<cpu::Task> tasks_of_first_head(const Problem& problem) {
     std::vector<cpu::Task> tasks;
     u32 faults = 0;
-    for (const Request& scheduled : requests_) {
-      const Request request = problem.bound(scheduled, faults);
+    for (const auto& [scheduled, index] : requests_) {
+      const Request request = problem.bound(problem.features, scheduled, index, cpu::kLoad, faults);
       const int rows = request.query_len * problem.group.value;
       // Last rows first: they see the most keys, and threads should end on short tasks.
       for (int tile = ceil_div(rows, cpu::kTaskRows) - 1; tile >= 0; --tile) {
         const int first_row = tile * cpu::kTaskRows;
-        tasks.push_back({.element = element_,
-                         .head_dim = head_dim_,
+        tasks.push_back({.formats = formats_,
                          .request = request,
+                         .request_index = index,
                          .kv_head = 0,
                          .first_row = first_row,
                          .rows = std::min(cpu::kTaskRows, rows - first_row)});
@@ -79,10 +103,9 @@ class CpuBackend final : public Backend {
     return tasks;
   }
 
-  Element element_;
-  int head_dim_;
+  cpu::RowFormats formats_;
   Attend attend_ = widest_attend();
-  std::vector<Request> requests_;
+  std::vector<Scheduled> requests_;
   std::atomic<u32> faults_ = 0;
 };
 

@@ -7,7 +7,8 @@
 
 namespace pagewarp::attn {
 
-/// `spec` has been checked. The back end works inside the calls, and needs no workspace.
+/// `spec` has been checked. The back end works inside the calls, needs no workspace, and is
+/// never given a variant.
 std::unique_ptr<Backend> make_cpu_backend(const AttentionSpec& spec);
 
 }  // namespace pagewarp::attn

@@ -5,16 +5,28 @@
 
 namespace pagewarp::attn::cpu {
 
+/// The `load` of the headers that are shared with kernels.
+constexpr auto kLoad = [](const auto* at) { return *at; };
+
 /// A request's rows for one KV head are packed as `token * group + head in the group`, so that a
 /// tile of keys is converted once for all the query heads that share it.
 constexpr int kTaskRows = 192;
 
+/// What a plan fixes about the rows of its tensors.
+struct RowFormats {
+  Element q;
+  Element kv;
+  Element out;
+  int head_dim;
+  int value_dim;
+};
+
 /// Up to kTaskRows packed rows against all their keys. No two tasks write the same output, and
 /// none depends on the thread count, so results repeat bit for bit.
 struct Task {
-  Element element;
-  int head_dim;
+  RowFormats formats;
   Request request;  ///< Within the tensors of the problem.
+  int request_index;
   int kv_head;
   int first_row;
   int rows;

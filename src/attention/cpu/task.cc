@@ -1,15 +1,17 @@
 // Builds the CPU routine once for each instruction set. Everything that it includes comes first,
 // outside the target regions, so that no shared inline function is given wider instructions.
-#include "attention/cpu_task.h"
+#include "attention/cpu/task.h"
 
 #include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstddef>
-#include <cstring>
 #include <limits>
 #include <memory>
 #include <numbers>
+#include <span>
+
+#include "core/float_formats.h"
 
 #define PW_PRAGMA(text) _Pragma(#text)
 #ifdef __clang__
@@ -26,21 +28,21 @@ namespace {
 
 namespace portable {
 constexpr int kLanes = 4;
-#include "attention/cpu_routine.inc"
+#include "attention/cpu/routine.inc"
 }  // namespace portable
 
 #ifdef __x86_64__
 PW_BEGIN_TARGET("avx2,fma")
 namespace avx2 {
 constexpr int kLanes = 8;
-#include "attention/cpu_routine.inc"  // NOLINT(readability-duplicate-include)
+#include "attention/cpu/routine.inc"  // NOLINT(readability-duplicate-include)
 }  // namespace avx2
 PW_END_TARGET
 
 PW_BEGIN_TARGET("avx2,fma,avx512f")
 namespace avx512 {
 constexpr int kLanes = 16;
-#include "attention/cpu_routine.inc"  // NOLINT(readability-duplicate-include)
+#include "attention/cpu/routine.inc"  // NOLINT(readability-duplicate-include)
 }  // namespace avx512
 PW_END_TARGET
 #endif
