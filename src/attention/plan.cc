@@ -1,7 +1,11 @@
 // The public attention API: check the arguments, then hand them to the device's back end.
 #include <memory>
+#include <optional>
 
 #include "attention/backend.h"
+#include "attention/check_batch.h"
+#include "attention/check_options.h"
+#include "attention/check_spec.h"
 #include "attention/checks.h"
 #include "attention/cpu.h"
 #include "attention/cuda.h"
@@ -12,7 +16,7 @@ namespace {
 
 static_assert(attn::kBadPageId == kStatusBadPageId && attn::kBadKvLength == kStatusBadKvLength &&
               attn::kBadQueryRange == kStatusBadQueryRange &&
-              attn::kNotScheduled == kStatusNotScheduled);
+              attn::kNotScheduled == kStatusNotScheduled && attn::kBadMask == kStatusBadMask);
 
 bool on_cpu(const AttentionSpec& spec) { return spec.device.kind == DeviceKind::kCpu; }
 
@@ -38,7 +42,7 @@ State& live(const Checker& check, const std::unique_ptr<State>& state) {
 struct AttentionPlan::State {
   AttentionSpec spec;
   std::unique_ptr<attn::Backend> backend;
-  bool scheduled = false;
+  std::optional<int> requests;  ///< Of the last schedule.
 };
 
 WorkspaceSize attention_workspace_size(const AttentionSpec& spec) {
@@ -61,17 +65,19 @@ void AttentionPlan::schedule(const TensorView& query_indptr, const KvIndex& kv,
   const Checker check{"attention.schedule"};
   State& state = live(check, state_);
   const attn::BatchIndex batch = attn::check_batch(check, state.spec, query_indptr, kv);
-  state.backend->schedule(batch, {.causal = hints.causal}, stream);
-  state.scheduled = true;
+  const attn::Visibility hint = attn::check_visibility(check, hints.causal, hints.window_left);
+  state.backend->schedule(batch, hint, stream);
+  state.requests = batch.requests;
 }
 
 void AttentionPlan::run(const AttentionTensors& tensors, const AttentionOptions& options,
                         Stream stream) {
   const Checker check{"attention.run"};
   State& state = live(check, state_);
-  const attn::Problem problem = attn::check_problem(check, state.spec, tensors, options);
-  if (!state.scheduled) check.fail("the plan has no schedule; call schedule before run");
-  state.backend->run(problem, stream);
+  if (!state.requests) check.fail("the plan has no schedule; call schedule before run");
+  const attn::Problem problem =
+      attn::check_problem(check, state.spec, tensors, options, *state.requests);
+  state.backend->run(problem, options.variant, stream);
 }
 
 Status AttentionPlan::take_status(Stream stream) {
@@ -85,7 +91,7 @@ void attention(const AttentionTensors& tensors, const AttentionOptions& options,
   if (problem.query_tokens == 0) return;
   const std::unique_ptr<attn::Backend> backend = make_backend(check, spec, workspace);
   backend->schedule(batch, problem.visibility, stream);
-  backend->run(problem, stream);
+  backend->run(problem, options.variant, stream);
 }
 
 }  // namespace pagewarp

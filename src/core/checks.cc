@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <span>
+#include <sstream>
 
 namespace pagewarp {
 namespace {
@@ -62,6 +63,12 @@ int dtype_bytes(DType dtype) { return info_of(dtype).bytes; }
 
 std::string to_string(Device device) {
   return device.kind == DeviceKind::kCpu ? "cpu" : "cuda:" + std::to_string(device.index);
+}
+
+std::string number_string(double value) {
+  std::ostringstream text;
+  text << value;
+  return text.str();
 }
 
 std::string shape_string(const TensorView& tensor) {
@@ -128,23 +135,29 @@ void Checker::distinct_elements(const char* name, const TensorView& tensor) cons
   }
 }
 
+std::int64_t Checker::contiguous(const char* name, const TensorView& tensor) const {
+  if (tensor.rank < 0 || tensor.rank > TensorView::kMaxRank) {
+    fail_range(("the rank of " + std::string(name)).c_str(), tensor.rank, 0, TensorView::kMaxRank);
+  }
+  if (is_empty(tensor)) return 0;
+  std::int64_t count = 1;
+  for (int axis = tensor.rank - 1; axis >= 0; --axis) {
+    if (tensor.shape[axis] != 1 && (tensor.shape[axis] < 0 || tensor.strides[axis] != count)) {
+      fail_strides(name, tensor, "it must be contiguous");
+    }
+    count *= tensor.shape[axis];
+  }
+  address(name, tensor, dtype_bytes(tensor.dtype));
+  return count;
+}
+
 std::size_t Checker::workspace(const TensorView& workspace, Device device,
                                std::size_t minimum_bytes) const {
   std::int64_t count = 0;
   if (workspace.given()) {
-    range("the rank of workspace", workspace.rank, 0, TensorView::kMaxRank);
+    count = contiguous("workspace", workspace);
     on_device("workspace", workspace, device);
-  }
-  if (workspace.given() && !is_empty(workspace)) {
-    count = 1;
-    for (int axis = workspace.rank - 1; axis >= 0; --axis) {
-      if (workspace.shape[axis] != 1 &&
-          (workspace.shape[axis] < 0 || workspace.strides[axis] != count)) {
-        fail_strides("workspace", workspace, "it must be contiguous");
-      }
-      count *= workspace.shape[axis];
-    }
-    address("workspace", workspace, 16);
+    if (count > 0) address("workspace", workspace, 16);
   }
   const auto bytes = static_cast<std::size_t>(count * dtype_bytes(workspace.dtype));
   if (bytes < minimum_bytes) {
@@ -169,15 +182,26 @@ void Checker::fail_range(const char* name, std::int64_t value, std::int64_t low,
        std::to_string(low) + " to " + std::to_string(high));
 }
 
+void Checker::fail_positive(const char* name, float value) const {
+  const bool subnormal = value > 0 && std::isfinite(value);
+  fail(name + (" is " + number_string(value)) + "; it must be " +
+       (subnormal ? "at least 2^-126" : "positive and finite in float32"));
+}
+
 void Checker::fail_shape(const char* name, const TensorView& tensor,
                          std::initializer_list<Axis> axes) const {
   fail(name + (tensor.given() ? " has shape " + shape_string(tensor) : " is not given") +
        "; it must be " + axes_string(axes));
 }
 
-void Checker::fail_dtype(const char* name, DType actual, DType wanted) const {
-  fail_type(std::string(name) + " has dtype " + dtype_name(actual) + "; it must be " +
-            dtype_name(wanted));
+void Checker::fail_dtype(const char* name, DType actual,
+                         std::initializer_list<DType> wanted) const {
+  std::string names;
+  for (const DType& dtype : wanted) {
+    if (!names.empty()) names += &dtype + 1 == wanted.end() ? " or " : ", ";
+    names += dtype_name(dtype);
+  }
+  fail_type(std::string(name) + " has dtype " + dtype_name(actual) + "; it must be " + names);
 }
 
 void Checker::fail_device(const char* name, Device actual, Device wanted) const {

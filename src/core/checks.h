@@ -2,6 +2,8 @@
 // no string and allocates nothing.
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
@@ -18,6 +20,9 @@ int dtype_bytes(DType dtype);
 
 /// "cpu" or "cuda:0".
 std::string to_string(Device device);
+
+/// "0.5" or "1e+06".
+std::string number_string(double value);
 
 /// "[2, 8, 128]".
 std::string shape_string(const TensorView& tensor);
@@ -49,12 +54,21 @@ class Checker {
     if (value < low || value > high) fail_range(name, value, low, high);
   }
 
+  /// The value and its reciprocal are positive and finite.
+  void positive(const char* name, float value) const {
+    if (!std::isnormal(value) || value < 0) fail_positive(name, value);
+  }
+
   /// The tensor is given, and is of this device, type and shape.
   void tensor(const char* name, const TensorView& tensor, Device device, DType dtype,
               std::initializer_list<Axis> axes) const {
     shape(name, tensor, axes);
-    if (tensor.dtype != dtype) fail_dtype(name, tensor.dtype, dtype);
+    if (tensor.dtype != dtype) fail_dtype(name, tensor.dtype, {dtype});
     on_device(name, tensor, device);
+  }
+
+  void dtype(const char* name, const TensorView& tensor, std::initializer_list<DType> any) const {
+    if (std::ranges::find(any, tensor.dtype) == any.end()) fail_dtype(name, tensor.dtype, any);
   }
 
   void shape(const char* name, const TensorView& tensor, std::initializer_list<Axis> axes) const {
@@ -82,6 +96,9 @@ class Checker {
   /// of `alignment_bytes`, a power of two.
   void rows(const char* name, const TensorView& tensor, int alignment_bytes) const;
 
+  /// As `elements`; also the tensor is row-major with no gaps. Returns its number of elements.
+  std::int64_t contiguous(const char* name, const TensorView& tensor) const;
+
   /// No two elements share an address, as an output needs. Strides must not be negative.
   void distinct_elements(const char* name, const TensorView& tensor) const;
 
@@ -103,9 +120,11 @@ class Checker {
 
   [[noreturn, gnu::cold]] void fail_range(const char* name, std::int64_t value, std::int64_t low,
                                           std::int64_t high) const;
+  [[noreturn, gnu::cold]] void fail_positive(const char* name, float value) const;
   [[noreturn, gnu::cold]] void fail_shape(const char* name, const TensorView& tensor,
                                           std::initializer_list<Axis> axes) const;
-  [[noreturn, gnu::cold]] void fail_dtype(const char* name, DType actual, DType wanted) const;
+  [[noreturn, gnu::cold]] void fail_dtype(const char* name, DType actual,
+                                          std::initializer_list<DType> wanted) const;
   [[noreturn, gnu::cold]] void fail_device(const char* name, Device actual, Device wanted) const;
   [[noreturn, gnu::cold]] void fail_strides(const char* name, const TensorView& tensor,
                                             const std::string& rule) const;
