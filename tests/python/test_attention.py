@@ -12,8 +12,9 @@ from dataclasses import replace
 import pytest
 import torch
 from harness import oracle
-from harness.batch import SCORES, Batch, Case, batches_of_one_shape
-from harness.step import Step, assert_unwritten, check, make_workspace, verify
+from harness.batch import Batch, batches_of_one_shape
+from harness.case import SCORES, Case, cases
+from harness.step import Step, assert_unwritten, check, verify
 
 import pagewarp
 
@@ -23,10 +24,6 @@ SPLIT_NARROW = Case([(1, 4500), (2, 40)], heads=(4, 1))
 SPLIT_WIDE = Case([(20, 4500)], heads=(2, 1))
 SPLIT_BOTH = Case([(1, 2500), (1, 30), (20, 2100)], heads=(2, 1))
 INDEXES = ("lists", "table", "ragged")
-
-
-def cases(**named):
-    return pytest.mark.parametrize("case", named.values(), ids=list(named))
 
 
 @pytest.mark.parametrize("index", INDEXES)
@@ -293,19 +290,14 @@ def test_plans_in_many_threads(target):
 
 
 @cases(
-    prefill=Case([(150, 210)], index="ragged"),
-    decode=Case([(1, 2500)], index="ragged", causal=False, scale=0.2),
-    strided=Case([(40, 33)], index="ragged", layout="HND", views="odd"),
-    no_keys=Case([(5, 0)], index="ragged"),
-    least_workspace=replace(SPLIT_WIDE, index="ragged", workspace=0),
+    prefill=Case([(150, 210)], index="single"),
+    decode=Case([(1, 2500)], index="single", causal=False, scale=0.2),
+    strided=Case([(40, 33)], index="single", layout="HND", views="odd"),
+    no_keys=Case([(5, 0)], index="single"),
+    least_workspace=replace(SPLIT_WIDE, index="single", workspace=0),
 )
 def test_single_request(target, case):
-    batch = Batch(case)
-    q, k, v, out, lse = (target.put(batch.tensors[name]) for name in ("q", "k", "v", "out", "lse"))
-    workspace = make_workspace(target, batch.spec(), case.workspace)
-    options = {"causal": case.causal, "scale": case.scale, "layout": case.layout}
-    pagewarp.attention(q, k, v, **options, out=out, lse=lse, workspace=workspace)
-    verify(batch, target.get(out), target.get(lse))
+    check(target, case)
 
 
 @pytest.mark.only("cpu", "gpu")
