@@ -15,6 +15,8 @@ struct VariantParameter {
   /// Scalars: kFloat32, kInt32 or kInt64. Tensors: those, kFloat16, kBFloat16, kUInt8 or kBool.
   DType dtype = DType::kFloat32;
   bool is_tensor = false;  ///< `name[i]` is element i of a contiguous tensor, or 0 outside it.
+
+  friend bool operator==(const VariantParameter&, const VariantParameter&) = default;
 };
 
 /// `source` defines any of these functions, in C++:
@@ -35,6 +37,8 @@ struct AttentionVariant {
   std::string source;
   std::vector<VariantParameter> parameters;
   bool softmax = true;  ///< If false, scores are the weights as they are, and there is no `lse`.
+
+  friend bool operator==(const AttentionVariant&, const AttentionVariant&) = default;
 };
 
 using VariantArgument = std::variant<TensorView, double, std::int64_t>;
