@@ -7,20 +7,25 @@
 #include <type_traits>
 
 #include "attention/kernels/config.h"
+#include "core/element.h"
 #include "runtime/tuning.h"
 
 namespace pagewarp::attn {
 namespace {
 
-KernelConfig base_config(KernelKind kind, const AttentionSpec& spec) {
+/// The features that take the most shared memory.
+constexpr u32 kLargestFeatures = kRope;
+
+KernelConfig base_config(KernelKind kind, const AttentionSpec& spec, u32 features) {
   KernelConfig config{};
   config.kind = kind;
-  config.type = spec.dtype == DType::kFloat16 ? Element::kF16 : Element::kBF16;
+  config.query_type = element_of(spec.dtype);
+  config.kv_type = element_of(spec.kv_dtype.value_or(spec.dtype));
+  config.out_type = element_of(spec.out_dtype.value_or(spec.dtype));
   config.head_dim = spec.head_dim;
-  config.value_dim = spec.head_dim;
-  config.fragments = 1;
-  config.key_stages = config.value_stages = config.query_stages = 1;
-  config.blocks_per_sm = 1;
+  config.value_dim = spec.value_dim;
+  config.features = features;
+  config.fragments = config.kv_stages = config.query_stages = config.blocks_per_sm = 1;
   return config;
 }
 
@@ -31,48 +36,71 @@ bool fits(const KernelConfig& config, const DeviceLimits& limits) {
              limits.shared_bytes_per_sm;
 }
 
-KernelChoice choose_wide_hopper(const AttentionSpec& spec, const DeviceLimits& limits) {
-  KernelConfig config = base_config(KernelKind::kWideHopper, spec);
+/// The registers that a Hopper math thread needs for its scores, weights, sums and queries.
+int operand_registers(const KernelConfig& config) {
+  const int queries = config.query_in_registers ? config.queries().operand_bytes(1) / 8 : 0;
+  return (config.tile_keys / 2) + (config.tile_keys / 4) + (round_up(config.value_dim, 32) / 2) +
+         queries;
+}
+
+KernelChoice choose_wide_hopper(const AttentionSpec& spec, const DeviceLimits& limits,
+                                u32 features) {
+  // The rest of a thread's 224 go to addresses, the softmax, and whatever the features keep.
+  const int spare_registers =
+      (features & (kAlibi | kAnyMask | kVariant) & ~kTreeMask) != 0 ? 176 : 192;
+  KernelConfig config = base_config(KernelKind::kWideHopper, spec, features);
   config.math_warps = 8;
-  config.key_stages = config.value_stages = 2;
-  // Queries in registers spare shared memory a quarter of its traffic, and free their buffer.
-  config.query_in_registers = config.head_dim <= 128;
-  config.query_stages = config.query_in_registers ? 1 : 2;
-  // Scores, weights and sums must fit in the registers together.
-  config.tile_keys = config.value_dim <= 128 ? 128 : config.value_dim <= 192 ? 96 : 64;
-  if (!fits(config, limits)) config.query_stages = 1;
+  config.kv_stages = 2;
+  for (const int keys : {128, 96, 80, 64}) {
+    config.tile_keys = keys;
+    // Rows are converted eight at a time, in two rounds by each of two warps.
+    const bool converts = config.keys().converted() || config.values().converted();
+    if (converts && keys % 32 != 0) continue;
+    if (operand_registers(config) <= spare_registers && fits(config, limits)) break;
+  }
+  // Queries in registers spare shared memory a fifth of its traffic, and free their buffer at once.
+  config.query_in_registers = true;
+  if (operand_registers(config) > spare_registers) {
+    config.query_in_registers = false;
+    config.query_stages = 2;
+    if (!fits(config, limits)) config.query_stages = 1;
+  }
   return {.config = config,
           .least_box_keys = 8,
           .cost = {.item = 6, .split = 16, .merge = 4, .least_piece = 2, .step_time = 100}};
 }
 
-KernelChoice choose_wide_portable(const AttentionSpec& spec, const DeviceLimits& limits) {
-  KernelConfig config = base_config(KernelKind::kWidePortable, spec);
+KernelChoice choose_wide_portable(const AttentionSpec& spec, const DeviceLimits& limits,
+                                  u32 features) {
+  KernelConfig config = base_config(KernelKind::kWidePortable, spec, kLargestFeatures);
   config.math_warps = 4;
-  config.fragments = config.value_dim <= 128 ? 2 : 1;
+  config.fragments = std::max(config.head_dim, config.value_dim) <= 128 ? 2 : 1;
   config.tile_keys = 64;
   config.blocks_per_sm = 2;
   if (!fits(config, limits)) config.tile_keys = 32;
   if (!fits(config, limits)) config.blocks_per_sm = 1;
+  config.features = features;
   return {.config = config,
           .cost = {.item = 8, .split = 16, .merge = 4, .least_piece = 2, .step_time = 100}};
 }
 
-KernelChoice choose_narrow(const AttentionSpec& spec, const DeviceLimits& limits) {
-  KernelConfig config = base_config(KernelKind::kNarrow, spec);
+KernelChoice choose_narrow(const AttentionSpec& spec, const DeviceLimits& limits, u32 features) {
+  KernelConfig config = base_config(KernelKind::kNarrow, spec, kLargestFeatures);
   config.math_warps = 8;
-  config.tile_keys = config.head_dim <= 64 ? 32 : 16;
-  config.key_stages = config.value_stages = 2;
+  config.tile_keys =
+      std::max(config.head_dim, config.value_dim) <= 64 && !is_fp8(config.kv_type) ? 32 : 16;
+  config.kv_stages = is_fp8(config.kv_type) ? 3 : 2;
   while (!fits(config, limits)) config.math_warps /= 2;
+  config.features = features;
   const int rows = std::min(spec.query_heads / spec.kv_heads * spec.max_query_len, kNarrowRows);
   return {.config = config,
           .max_head_shift = 3,
-          .cost = {.item = 8,
+          .cost = {.item = 4,
                    .split = 16,
                    .merge = ceil_div(rows, 8),
                    .least_piece = 1,
                    .spare_percent = 15,
-                   .step_time = 50}};
+                   .step_time = 100}};
 }
 
 /// Applies the overrides for this kernel, then fills in what follows from its config.
@@ -102,20 +130,20 @@ KernelChoice complete(KernelChoice choice, std::string_view name, const Attentio
 
 }  // namespace
 
-Choice choose_kernels(const AttentionSpec& spec, const DeviceLimits& limits) {
-  Tuning tuning;
-  const KernelChoice wide = complete(
-      limits.hopper_kernels ? choose_wide_hopper(spec, limits) : choose_wide_portable(spec, limits),
-      "wide", spec, limits, tuning);
-  const KernelChoice narrow = complete(choose_narrow(spec, limits), "narrow", spec, limits, tuning);
+Choice choose_kernels(const AttentionSpec& spec, const DeviceLimits& limits, u32 features,
+                      Tuning tuning) {
+  const auto choose_wide = limits.hopper_kernels ? choose_wide_hopper : choose_wide_portable;
+  const KernelChoice wide =
+      complete(choose_wide(spec, limits, features), "wide", spec, limits, tuning);
+  const KernelChoice narrow =
+      complete(choose_narrow(spec, limits, features), "narrow", spec, limits, tuning);
   tuning.refuse_unused();
 
+  // The two kernels sum in different orders, so a batch-invariant plan has only one.
   const int group = spec.query_heads / spec.kv_heads;
   Choice choice;
-  if (group <= kNarrowRows) choice.narrow = narrow;
-  if (group > kNarrowRows || std::int64_t{group} * spec.max_query_len > kNarrowRows) {
-    choice.wide = wide;
-  }
+  if (group <= kNarrowRows && !spec.batch_invariant) choice.narrow = narrow;
+  if (!choice.narrow || std::int64_t{group} * spec.max_query_len > kNarrowRows) choice.wide = wide;
   // A wide Hopper block takes a whole SM, so the narrow kernel lands on those that it leaves.
   if (choice.wide && choice.narrow && limits.hopper_kernels && limits.sms > 1) {
     choice.shared_sms = std::min(limits.sms, kMaxBlocks / narrow.config.blocks_per_sm);

@@ -7,6 +7,7 @@
 #include "attention/kernels/work.h"
 #include "pagewarp/attention.h"
 #include "runtime/device_limits.h"
+#include "runtime/tuning.h"
 
 namespace pagewarp::attn {
 
@@ -29,20 +30,26 @@ struct Choice {
 template <class Config, class Visit>
 void for_each_field(Config& config, Visit visit) {
   visit("kind", config.kind);
-  visit("type", config.type);
+  visit("query_type", config.query_type);
+  visit("kv_type", config.kv_type);
+  visit("out_type", config.out_type);
   visit("head_dim", config.head_dim);
   visit("value_dim", config.value_dim);
+  visit("features", config.features);
   visit("math_warps", config.math_warps);
   visit("fragments", config.fragments);
   visit("tile_keys", config.tile_keys);
-  visit("key_stages", config.key_stages);
-  visit("value_stages", config.value_stages);
+  visit("kv_stages", config.kv_stages);
   visit("query_stages", config.query_stages);
   visit("blocks_per_sm", config.blocks_per_sm);
   visit("query_in_registers", config.query_in_registers);
 }
 
-/// PAGEWARP_TUNE, such as "wide.tile_keys=176,narrow.key_stages=4", overrides single fields.
-Choice choose_kernels(const AttentionSpec& spec, const DeviceLimits& limits);
+/// `spec` has its defaults filled in. The features change neither the rows of a tile, nor the
+/// number of blocks or of warps in them, so one schedule serves runs with any features.
+///
+/// `tuning`, such as "wide.tile_keys=176,narrow.kv_stages=4", overrides single fields.
+Choice choose_kernels(const AttentionSpec& spec, const DeviceLimits& limits, u32 features = 0,
+                      Tuning tuning = {});
 
 }  // namespace pagewarp::attn

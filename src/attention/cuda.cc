@@ -1,11 +1,13 @@
 #include "attention/cuda.h"
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstdint>
-#include <numbers>
 #include <numeric>
+#include <optional>
 #include <random>
+#include <utility>
 
 #include "attention/choose.h"
 #include "attention/kernels/work.h"
@@ -20,11 +22,12 @@ DeviceLimits limits_of(const AttentionSpec& spec) {
   return apply_kernel_set(CudaDevice::get(spec.device.index).limits());
 }
 
-/// The schedule first, then the wide kernel if there is one, then the narrow one if there is one.
-std::vector<KernelSource> sources_of(const Choice& choice, const DeviceLimits& limits) {
-  std::vector<KernelSource> sources{schedule_source(limits)};
-  if (choice.wide) sources.push_back(kernel_source(choice.wide->config, limits));
-  if (choice.narrow) sources.push_back(kernel_source(choice.narrow->config, limits));
+/// The wide kernel if there is one, then the narrow one if there is one.
+std::vector<KernelSource> sources_of(const Choice& choice, const AttentionVariant* variant,
+                                     const DeviceLimits& limits) {
+  std::vector<KernelSource> sources;
+  if (choice.wide) sources.push_back(kernel_source(choice.wide->config, variant, limits));
+  if (choice.narrow) sources.push_back(kernel_source(choice.narrow->config, variant, limits));
   return sources;
 }
 
@@ -35,60 +38,96 @@ u32 new_plan_tag() {
   return 0x60000000U | (next++ & 0x0FFFFFFFU);
 }
 
-/// TMA cannot repeat a row, as a stride of 0 on a longer axis would.
+/// TMA needs rows aligned to 16 bytes, and cannot repeat one as a stride of 0 on a longer axis
+/// would.
 bool suits_tma(const KvRows& rows, const Problem& problem) {
   const auto suits = [](i64 stride, int size) {
-    return size == 1 || (size > 1 && stride > 0 && stride < i64{1} << 40);
+    return size == 1 || (size > 1 && stride > 0 && stride % 16 == 0 && stride < i64{1} << 40);
   };
-  return suits(rows.slot_stride, problem.page_slots) && suits(rows.head_stride, problem.kv_heads) &&
+  return reinterpret_cast<std::uintptr_t>(rows.data) % 16 == 0 &&
+         suits(rows.slot_stride, problem.page_slots) && suits(rows.head_stride, problem.kv_heads) &&
          suits(rows.page_stride, problem.cache_pages);
 }
 
-TensorMapShape map_shape(const KvRows& rows, const Problem& problem, Element type, int dim,
+TensorMapShape map_shape(const KvRows& rows, const Problem& problem, const Route& route,
                          int box_keys) {
   const auto size = [](int count) { return static_cast<std::uint64_t>(count); };
   const auto stride = [](i64 bytes) {
     return static_cast<std::uint64_t>(std::max<i64>(bytes, 16));
   };
   return {.data = rows.data,
-          .element_bytes = element_bytes(type),
+          .element_bytes = element_bytes(route.stored),
           .rank = 4,
-          .sizes = {size(dim), size(problem.page_slots), size(problem.kv_heads),
+          .sizes = {size(route.dim), size(problem.page_slots), size(problem.kv_heads),
                     size(problem.cache_pages)},
           .stride_bytes = {stride(rows.slot_stride), stride(rows.head_stride),
                            stride(rows.page_stride)},
-          .box = {static_cast<u32>(128 / element_bytes(type)), static_cast<u32>(box_keys), 1, 1}};
+          .box = {static_cast<u32>(128 / element_bytes(route.stored)), static_cast<u32>(box_keys),
+                  1, 1}};
 }
+
+/// Folds the scales that are plain numbers, which spares each row the look at the others.
+void fold_scales(RunArgs& args) {
+  const Problem& problem = args.problem;
+  const bool per_key = (problem.features & kKeyScales) != 0;
+  const bool per_value = (problem.features & kValueScales) != 0;
+  const auto in_tensor = [](const RowScales& scales) { return scales.entries.data != nullptr; };
+  args.has_row_tensors = problem.sinks != nullptr || in_tensor(problem.q_scale) ||
+                         in_tensor(problem.out_scale) || (in_tensor(problem.k_scale) && !per_key) ||
+                         (in_tensor(problem.v_scale) && !per_value);
+  args.dot_scale = std::max(
+      problem.scale * problem.q_scale.value * (per_key ? 1 : problem.k_scale.value), kLeastScale);
+  args.value_scale = per_value ? 1 : problem.v_scale.value;
+  args.out_factor = 1 / problem.out_scale.value;
+}
+
+/// The kernels for runs with one set of features.
+struct Program {
+  u32 features = 0;
+  std::optional<AttentionVariant> variant;
+  Choice choice;
+  std::vector<Kernel> kernels;  ///< In the order of `sources_of`.
+};
 
 class CudaBackend final : public Backend {
  public:
   CudaBackend(const AttentionSpec& spec, void* workspace, std::size_t workspace_bytes)
-      : device_(CudaDevice::get(spec.device.index)), page_size_(spec.page_size) {
-    const DeviceLimits limits = limits_of(spec);
-    choice_ = choose_kernels(spec, limits);
-    schedule_ = lay_out_workspace(spec, choice_, workspace, workspace_bytes);
+      : spec_(spec),
+        device_(CudaDevice::get(spec.device.index)),
+        limits_(limits_of(spec)),
+        schedule_(lay_out_workspace(spec, choose_kernels(spec, limits_, 0, tuning_), workspace,
+                                    workspace_bytes)),
+        schedule_kernel_(device_.load(std::array{schedule_source(limits_)}).front()) {
     schedule_.plan_tag = new_plan_tag();
-    kernels_ = device_.load(sources_of(choice_, limits));
-    run_.header = schedule_.header;
-    run_.plan_tag = schedule_.plan_tag;
-    run_.page_size = Divisor::of(std::max(page_size_, 1));
+    args_.run.header = schedule_.header;
+    args_.run.plan_tag = schedule_.plan_tag;
+    args_.run.page_size = Divisor::of(std::max(spec.page_size, 1));
   }
 
   void schedule(const BatchIndex& batch, Visibility hint, Stream stream) override {
     schedule_.batch = batch;
     schedule_.hint = hint;
-    device_.launch(kernels_.front(), static_cast<int>(kernels_.size()) - 1, &schedule_, stream);
+    const int blocks = schedule_.wide.blocks > 0 && schedule_.narrow.blocks > 0 ? 2 : 1;
+    device_.launch(schedule_kernel_, blocks, &schedule_, stream);
   }
 
-  void run(const Problem& problem, Stream stream) override {
-    RunArgs args = run_;
+  void run(const Problem& problem, const AttentionVariant* variant, Stream stream) override {
+    const Program& program = program_for(problem.features, variant);
+    RunArgs& args = args_.run;
     args.problem = problem;
-    args.scale_log2 = problem.scale * std::numbers::log2e_v<float>;
-    if (choice_.wide) run_wide(*choice_.wide, args, stream);
-    if (choice_.narrow) {
+    fold_scales(args);
+    args.follows_wide = false;
+    if (const auto& wide = program.choice.wide) {
+      args.lists = schedule_.wide.lists;
+      const bool hopper = wide->config.kind == KernelKind::kWideHopper;
+      if (hopper) describe_boxes(*wide);
+      device_.launch(program.kernels.front(), wide->blocks,
+                     hopper ? static_cast<void*>(&args_) : &args, stream);
+      args.follows_wide = true;
+    }
+    if (const auto& narrow = program.choice.narrow) {
       args.lists = schedule_.narrow.lists;
-      args.follows_wide = choice_.wide.has_value();
-      device_.launch(kernels_.back(), choice_.narrow->blocks, &args, stream);
+      device_.launch(program.kernels.back(), narrow->blocks, &args, stream);
     }
   }
 
@@ -101,35 +140,43 @@ class CudaBackend final : public Backend {
   }
 
  private:
-  void run_wide(const KernelChoice& wide, RunArgs run, Stream stream) {
-    run.lists = schedule_.wide.lists;
-    const KernelConfig& config = wide.config;
-    if (config.kind == KernelKind::kWidePortable) {
-      device_.launch(kernels_[1], wide.blocks, &run, stream);
-      return;
+  const Program& program_for(u32 features, const AttentionVariant* variant) {
+    for (const Program& program : programs_) {
+      if (program.features == features && (variant == nullptr || program.variant == *variant))
+        return program;
     }
-    HopperArgs args{};
-    args.run = run;
-    const Problem& problem = run.problem;
-    // A box never crosses a page or a tile, and covers whole swizzle patterns of 8 rows.
-    const int box_keys = std::gcd(page_size_, config.tile_keys);
-    if (box_keys >= wide.least_box_keys && box_keys % 8 == 0 && suits_tma(problem.k, problem) &&
-        suits_tma(problem.v, problem)) {
-      args.box_keys = box_keys;
-      args.k_map =
-          device_.tensor_map(map_shape(problem.k, problem, config.type, config.head_dim, box_keys));
-      args.v_map = device_.tensor_map(
-          map_shape(problem.v, problem, config.type, config.value_dim, box_keys));
-    }
-    device_.launch(kernels_[1], wide.blocks, &args, stream);
+    Program program;
+    program.features = features;
+    if (variant != nullptr) program.variant = *variant;
+    program.choice = choose_kernels(spec_, limits_, features, tuning_);
+    program.kernels = device_.load(sources_of(program.choice, variant, limits_));
+    return programs_.emplace_back(std::move(program));
   }
 
+  /// Makes tensor maps for whichever of K and V is used as it is stored, if the cache allows.
+  void describe_boxes(const KernelChoice& wide) {
+    const Problem& problem = args_.run.problem;
+    // A box never crosses a page or a tile, and covers whole swizzle patterns of 8 rows.
+    const int box_keys = std::gcd(spec_.page_size, wide.config.tile_keys);
+    const bool usable = box_keys >= wide.least_box_keys && box_keys % 8 == 0 &&
+                        suits_tma(problem.k, problem) && suits_tma(problem.v, problem);
+    args_.box_keys = usable ? box_keys : 0;
+    const auto describe = [&](TensorMap& map, const KvRows& rows, const Route& route) {
+      if (usable && !route.converted())
+        map = device_.tensor_map(map_shape(rows, problem, route, box_keys));
+    };
+    describe(args_.k_map, problem.k, wide.config.keys());
+    describe(args_.v_map, problem.v, wide.config.values());
+  }
+
+  HopperArgs args_{};  ///< Every kernel takes this, or its `run`.
+  AttentionSpec spec_;
   CudaDevice& device_;
-  int page_size_;
-  Choice choice_;
-  std::vector<Kernel> kernels_;  ///< In the order of `sources_of`.
-  ScheduleArgs schedule_{};
-  RunArgs run_{};
+  DeviceLimits limits_;
+  Tuning tuning_;
+  ScheduleArgs schedule_;
+  Kernel schedule_kernel_;
+  std::vector<Program> programs_;
 };
 
 }  // namespace
@@ -143,8 +190,12 @@ std::unique_ptr<Backend> make_cuda_backend(const AttentionSpec& spec, void* work
   return std::make_unique<CudaBackend>(spec, workspace, workspace_bytes);
 }
 
-std::vector<KernelSource> kernel_sources(const AttentionSpec& spec, const DeviceLimits& limits) {
-  return sources_of(choose_kernels(spec, limits), limits);
+std::vector<KernelSource> kernel_sources(const AttentionSpec& spec, const DeviceLimits& limits,
+                                         u32 features, const AttentionVariant* variant) {
+  std::vector<KernelSource> sources =
+      sources_of(choose_kernels(spec, limits, features), variant, limits);
+  sources.insert(sources.begin(), schedule_source(limits));
+  return sources;
 }
 
 }  // namespace pagewarp::attn

@@ -5,6 +5,7 @@
 
 #include "attention/choose.h"
 #include "attention/kernels/work.h"
+#include "core/element.h"
 
 namespace pagewarp::attn {
 namespace {
@@ -19,10 +20,54 @@ std::string include(const std::string& file) {
 }
 
 std::string literal(int value) { return std::to_string(value); }
+std::string literal(u32 value) { return std::to_string(value); }
 std::string literal(bool value) { return value ? "true" : "false"; }
 std::string literal(Element type) { return "Element(" + literal(static_cast<int>(type)) + ")"; }
 std::string literal(KernelKind kind) {
   return "KernelKind(" + literal(static_cast<int>(kind)) + ")";
+}
+
+std::string config_definition(const KernelConfig& config) {
+  std::string text = "constexpr KernelConfig kConfig{";
+  for_each_field(config, [&](std::string_view name, auto value) {
+    text.append(".").append(name).append(" = ").append(literal(value)).append(", ");
+  });
+  return text + "};\n";
+}
+
+std::string scalar_type(DType dtype) {
+  if (dtype == DType::kFloat32) return "float";
+  if (dtype == DType::kInt32) return "int";
+  return dtype == DType::kInt64 ? "i64" : "u8";
+}
+
+/// The member through which a variant's source reads its parameter number `index`.
+std::string parameter_definition(const VariantParameter& parameter, std::size_t index) {
+  const std::string words = "pagewarp_arguments[" + std::to_string(index) + "]";
+  const std::string type = scalar_type(parameter.dtype);
+  if (!parameter.is_tensor) {
+    const std::string value =
+        parameter.dtype == DType::kFloat32
+            ? "::pagewarp::ptx::float_from_bits(unsigned(" + words + ".first))"
+            : "static_cast<::pagewarp::i64>(" + words + ".first)";
+    return "const " + type + " " + parameter.name + " = " + value + ";\n";
+  }
+  if (parameter.dtype == DType::kFloat16 || parameter.dtype == DType::kBFloat16) {
+    return "const VariantHalfTensor<" + literal(element_of(parameter.dtype)) + "> " +
+           parameter.name + "{{" + words + "}};\n";
+  }
+  return "const VariantTensor<" + type + "> " + parameter.name + "{" + words + "};\n";
+}
+
+std::string variant_definition(const AttentionVariant* variant) {
+  if (variant == nullptr) return "struct Variant : VariantBase {};\n";
+  std::string text = "struct Variant : VariantBase {\n";
+  text += "static constexpr bool kSoftmax = " + literal(variant->softmax) + ";\n";
+  for (std::size_t i = 0; i < variant->parameters.size(); ++i) {
+    text += parameter_definition(variant->parameters[i], i);
+  }
+  // The compiler then counts lines as the user does.
+  return text + "#line 1 \"variant\"\n" + variant->source + "\n};\n";
 }
 
 }  // namespace
@@ -36,13 +81,12 @@ KernelSource schedule_source(const DeviceLimits& limits) {
           .shared_bytes = kScheduleSharedBytes};
 }
 
-KernelSource kernel_source(const KernelConfig& config, const DeviceLimits& limits) {
-  std::string text = include("config.h") + "namespace pagewarp::attn {\n";
-  text += "constexpr KernelConfig kConfig{";
-  for_each_field(config, [&](std::string_view name, auto value) {
-    text += "." + std::string(name) + " = " + literal(value) + ", ";
-  });
-  text += "};\n}\n" + include(name_of(config.kind) + ".cuh");
+KernelSource kernel_source(const KernelConfig& config, const AttentionVariant* variant,
+                           const DeviceLimits& limits) {
+  const std::string text = include("config.h") + include("variant.cuh") +
+                           "namespace pagewarp::attn {\n" + config_definition(config) +
+                           variant_definition(variant) + "}\n" +
+                           include(name_of(config.kind) + ".cuh");
   return {.entry = "attention_" + name_of(config.kind),
           .text = text,
           .arch = limits.arch,

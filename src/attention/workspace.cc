@@ -32,7 +32,7 @@ i64 most_items(const AttentionSpec& spec, const KernelConfig& config) {
   const i64 requests = std::min(spec.max_requests, spec.max_query_tokens);
   if (config.kind == KernelKind::kNarrow) return requests * spec.kv_heads;
   const i64 rows = i64{spec.max_query_tokens} * (spec.query_heads / spec.kv_heads);
-  return ((rows / config.tile_rows()) + std::min(requests, rows / kNarrowRows)) * spec.kv_heads;
+  return ((rows / config.tile_rows()) + requests) * spec.kv_heads;
 }
 
 /// `slot_share` is the part of the slots that could be used, from 0 to 1, that there is room for.
@@ -45,10 +45,12 @@ KernelPlan lay_out_kernel(const AttentionSpec& spec, const std::optional<KernelC
   const bool narrow = config.kind == KernelKind::kNarrow;
   plan.blocks = choice->blocks;
   plan.blocks_per_sm = config.blocks_per_sm;
-  plan.slots = 2 * static_cast<int>(slot_share * (plan.blocks - 1));
+  // Where a request is split depends on its neighbours, so a batch-invariant plan splits none.
+  plan.slots = spec.batch_invariant ? 0 : 2 * static_cast<int>(slot_share * (plan.blocks - 1));
   plan.tile_rows = config.tile_rows();
   plan.step_keys = config.tile_keys * (narrow ? config.math_warps : 1);
   plan.max_head_shift = choice->max_head_shift;
+  plan.max_request_rows = narrow ? kNarrowRows : 0;
   plan.cost = choice->cost;
 
   const i64 items = most_items(spec, config);

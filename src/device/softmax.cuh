@@ -11,6 +11,9 @@
 
 namespace pagewarp {
 
+constexpr float kLog2E = 1.44269504089F;
+constexpr float kLn2 = 0.69314718056F;
+
 constexpr int half_of(int i) { return (i >> 1) & 1; }
 constexpr int column_of(int i) { return (8 * (i >> 2)) + (i & 1); }
 

@@ -15,8 +15,7 @@ namespace pagewarp {
 
 template <int kRows, int kRowBytes>
 struct Tile {
-  static_assert(kRows % 8 == 0 && kRowBytes % 16 == 0);
-  static constexpr int kChunks = kRowBytes / 16;
+  static_assert(kRows % 8 == 0 && kRowBytes % 8 == 0);
   static constexpr int kPanels = ceil_div(kRowBytes, 128);
   static constexpr int kPanelBytes = kRows * 128;
   static constexpr int kBytes = kPanels * kPanelBytes;
@@ -48,7 +47,8 @@ struct Tile {
   /// Lane i gives the source of row i, or null for zeros. Panels are padded with zeros too.
   /// `policy` is nothing, or an L2 policy.
   template <int kCount, class... Policy>
-  PW_INLINE void copy_rows(int first_row, const u8* lane_source, Policy... policy) const {
+  PW_INLINE void copy_rows(int first_row, const u8* lane_source,
+                           [[maybe_unused]] Policy... policy) const {
     static_assert(kCount % 4 == 0 && kCount <= 32);
     const int column = lane_index() & 7;
     const ptx::SharedAddress first = chunk(first_row + (lane_index() >> 3), column);
@@ -58,11 +58,15 @@ struct Tile {
       const u64 source = ptx::shuffle(reinterpret_cast<u64>(lane_source), row);
       PW_UNROLL
       for (int panel = 0; panel < kPanels; ++panel) {
-        const int index = (panel * 8) + column;
-        const bool in_row = (panel + 1) * 8 <= kChunks || index < kChunks;
-        ptx::copy_async(moved(first, i, panel * 8),
-                        reinterpret_cast<const u8*>(source + (column * 16) + (panel * 128)),
-                        source != 0 && in_row, policy...);
+        const int byte = (panel * 128) + (column * 16);
+        const auto* from = reinterpret_cast<const u8*>(source + byte);
+        const ptx::SharedAddress to = moved(first, i, panel * 8);
+        if constexpr (kRowBytes % 16 == 0) {
+          ptx::copy_async(to, from, source != 0 && byte < kRowBytes, policy...);
+        } else {
+          ptx::copy_async_half(to, from, source != 0 && byte < kRowBytes);
+          ptx::copy_async_half(to + 8, from + 8, source != 0 && byte + 8 < kRowBytes);
+        }
       }
     }
   }

@@ -26,6 +26,12 @@ PW_INLINE float quad_sum(float value) {
   return value + ptx::shuffle_xor(value, 2);
 }
 
+PW_INLINE int warp_min(int value) {
+  PW_UNROLL
+  for (int mask = 1; mask < 32; mask *= 2) value = lesser(value, ptx::shuffle_xor(value, mask));
+  return ptx::shuffle(value, 0);
+}
+
 /// Word j of lane t of a quad becomes word t of lane j.
 PW_INLINE void quad_transpose(Vector<u32, 4>& words) {
   PW_UNROLL
@@ -42,6 +48,14 @@ PW_INLINE void quad_transpose(Vector<u32, 4>& words) {
     }
   }
 }
+
+/// The `load` that code shared with the host takes.
+struct LoadGlobal {
+  template <class T>
+  PW_INLINE T operator()(const T* address) const {
+    return ptx::load_global(address);
+  }
+};
 
 /// A record that a warp loads with one instruction and keeps in one register: a word in each lane.
 /// The whole warp calls both members.

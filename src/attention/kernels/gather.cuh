@@ -1,10 +1,14 @@
-// Finding keys through the page table, and copying rows of Q, K and V with cp.async.
+// Finding keys through the page table, and bringing rows of Q, K and V to shared memory.
+// Whole warps call everything here but KeyPlace's members.
 #pragma once
 
+#include "attention/kernels/convert_rows.cuh"
 #include "attention/kernels/problem.h"
+#include "attention/kernels/shapes.cuh"
 #include "attention/kernels/task.cuh"
 #include "attention/kernels/work.h"
 #include "device/ptx/memory.cuh"
+#include "device/ptx/thread.cuh"
 #include "device/types.h"
 #include "device/warp.cuh"
 
@@ -12,14 +16,15 @@ namespace pagewarp::attn {
 
 /// Where a key is stored. The page id is not looked at until `check`, so its load can run ahead.
 struct KeyPlace {
-  int page;
-  int slot;  ///< Negative if the request has no such key.
+  int page = 0;
+  int slot = -1;  ///< Negative if the key is not to be read.
 
-  static PW_INLINE KeyPlace find(const RunArgs& args, const Request& request, int key) {
-    if (key >= request.kv_len) return {0, -1};
-    if (request.pages == nullptr) return {0, request.kv_start + key};
+  /// The place of the first of `count` keys, unless none of them is live.
+  static PW_INLINE KeyPlace find(const RunArgs& args, const Task& task, int key, int count = 1) {
+    if (key >= task.live.end || key + count <= task.live.begin) return {};
+    if (task.request.pages == nullptr) return {0, task.request.kv_start + key};
     const int index = args.page_size.quotient(key);
-    return {ptx::load_global(request.pages + index), key - (index * args.page_size.value)};
+    return {ptx::load_global(task.request.pages + index), key - (index * args.page_size.value)};
   }
 
   /// Whether the key can be read. A page outside the cache is reported.
@@ -31,47 +36,68 @@ struct KeyPlace {
   }
 };
 
-/// The places of `kCount` consecutive keys, spread over the lanes of a warp.
+/// Lane i finds the i-th of `kCount` keys.
 template <int kCount>
-class KeyPlaces {
- public:
-  KeyPlaces() = default;
+PW_INLINE KeyPlace find_keys(const RunArgs& args, const Task& task, int first_key) {
+  return KeyPlace::find(args, task, first_key + lesser(lane_index(), kCount - 1));
+}
 
-  PW_INLINE KeyPlaces(const RunArgs& args, const Request& request, int first_key) {
-    PW_UNROLL
-    for (int i = 0; i < kRounds; ++i) {
-      const int key = first_key + lesser((i * 32) + lane_index(), kCount - 1);
-      places_[i] = KeyPlace::find(args, request, key);
+/// Up to 32 rows of `Keys` or `Values` on their way into a tile.
+template <class AnySide, int kCount>
+class RowsInFlight {
+ public:
+  using StoredTile = typename AnySide::StoredTile;
+  using OperandTile = typename AnySide::OperandTile;
+
+  /// Starts copying the rows at the lanes' places. Missing ones become zeros.
+  template <class... Policy>
+  PW_INLINE void start(const RunArgs& args, KeyPlace place, int head, StoredTile landing,
+                       int first_row, Policy... policy) {
+    const bool readable = place.check(args);
+    if constexpr (AnySide::kScaled) {
+      const KvRows& scales = AnySide::scales(args.problem).entries;
+      const auto* entry = reinterpret_cast<const float*>(scales.row(place.page, place.slot, head));
+      scale_ = readable ? ptx::load_global(entry) : 0.0F;
     }
+    const u8* row =
+        readable ? AnySide::rows(args.problem).row(place.page, place.slot, head) : nullptr;
+    landing.template copy_rows<kCount>(first_row, row, policy...);
   }
 
-  /// Starts copying these keys' rows of `source` into the tile. Missing keys become zeros.
-  template <int kRound = 0, class AnyTile, class... Policy>
-  PW_INLINE void copy(const RunArgs& args, const KvRows& source, int head, AnyTile tile,
-                      int first_row, Policy... policy) const {
-    const KeyPlace place = places_[kRound];
-    const u8* row = place.check(args) ? source.row(place.page, place.slot, head) : nullptr;
-    constexpr int kDone = kRound * 32;
-    tile.template copy_rows<lesser(kCount - kDone, 32)>(first_row + kDone, row, policy...);
-    if constexpr (kRound + 1 < kRounds) {
-      copy<kRound + 1>(args, source, head, tile, first_row, policy...);
+  /// Call it once every lane has waited for its copies. Unless the side is staged, the two tiles
+  /// are the same.
+  PW_INLINE void finish(const Problem& problem, StoredTile landing, OperandTile tile, int first_row,
+                        int first_key) const {
+    if constexpr (AnySide::kConverted) {
+      ptx::sync_warp();
+      const RowFacts facts{scale_ * AnySide::scales(problem).value, first_key + lane_index()};
+      const auto source = [&](int i) { return TileRow(landing, first_row + i); };
+      Converter<AnySide>::template run<kCount>(problem, source, facts, tile, first_row);
+      ptx::sync_warp();
     }
   }
 
  private:
-  static constexpr int kRounds = ceil_div(kCount, 32);
-  KeyPlace places_[kRounds];
+  float scale_ = 0;
 };
 
-/// One warp starts copying `kCount` rows of a wide task's queries. Missing rows become zeros.
-template <int kCount>
-PW_INLINE void copy_queries(const Problem& problem, const Task& task, QueryTile tile,
+/// Starts bringing `kCount` rows of a task's queries into a tile. Missing rows become zeros.
+template <int kCount, class AnyTile>
+PW_INLINE void copy_queries(const Problem& problem, const Task& task, int kv_head, AnyTile tile,
                             int first_row) {
   constexpr int kRound = lesser(kCount, 32);
   static_assert(kCount % kRound == 0);
   PW_NO_UNROLL
   for (int row = first_row; row < first_row + kCount; row += kRound) {
-    tile.copy_rows<kRound>(row, task.query(problem, task.first_head, row + lane_index()));
+    const u8* query = task.query(problem, kv_head, row + lane_index());
+    if constexpr (Queries::kConverted) {
+      const int position =
+          task.positions.of(task.token_of(problem, row + lane_index()), LoadGlobal{});
+      const auto source = [&](int i) { return GlobalRow(query, i); };
+      Converter<Queries>::run<kRound>(problem, source, {1, position}, tile, row);
+    } else {
+      tile.template copy_rows<kRound>(row, query);
+    }
   }
 }
 

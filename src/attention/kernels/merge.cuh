@@ -7,6 +7,7 @@
 #include "attention/kernels/config.h"
 #include "attention/kernels/fragment.cuh"
 #include "attention/kernels/output.cuh"
+#include "attention/kernels/shapes.cuh"
 #include "attention/kernels/task.cuh"
 #include "attention/kernels/work.h"
 #include "device/ptx/math.cuh"
@@ -122,7 +123,7 @@ PW_INLINE void merge_slots(const RunArgs& args, const Task& task, int first, int
     for (int i = 0; i < kSpans; ++i) {
       const int span = first + (i * stride);
       if (span >= end) break;
-      write_columns(args, place_of(span / kSpansPerRow), span % kSpansPerRow * 4,
+      write_columns(args, task, place_of(span / kSpansPerRow), span % kSpansPerRow * 4,
                     merged[i].row_total(), merged[i].sums);
     }
   }

@@ -9,11 +9,12 @@
 #include "attention/kernels/fragment.cuh"
 #include "attention/kernels/gather.cuh"
 #include "attention/kernels/merge.cuh"
+#include "attention/kernels/narrow_stream.cuh"
 #include "attention/kernels/output.cuh"
+#include "attention/kernels/shapes.cuh"
 #include "attention/kernels/task.cuh"
 #include "attention/kernels/warp_products.cuh"
 #include "attention/kernels/work.h"
-#include "device/ptx/cp_async.cuh"
 #include "device/ptx/memory.cuh"
 #include "device/ptx/thread.cuh"
 #include "device/types.h"
@@ -21,9 +22,7 @@
 
 namespace pagewarp::attn {
 
-constexpr int kStages = kConfig.key_stages;
-constexpr int kStageBytes = KeyTile::kBytes + ValueTile::kBytes;
-constexpr int kWarpBytes = kStages * kStageBytes;
+constexpr int kWarpBytes = KeyStream::kBytes;
 static_assert(kMathWarps * kWarpBytes == kConfig.shared_bytes());
 // A warp's idle ring holds its partial result, and after that one word for the whole block.
 constexpr int kPartialBytes = kNarrowRows * kPartialRowFloats * 4;
@@ -33,79 +32,17 @@ PW_INLINE ptx::SharedAddress memory_of_warp(int warp) {
   return ptx::shared_base() + (warp * kWarpBytes);
 }
 
-/// One warp's tiles of a task, on their way from global to shared memory.
-class KeyStream {
- public:
-  PW_INLINE KeyStream(const RunArgs& args, const Task& task, int warp, int head)
-      : args_(args),
-        task_(task),
-        memory_(memory_of_warp(warp)),
-        head_(head),
-        key_offset_((warp >> task.head_shift) * kTileKeys) {}
-
-  /// Fills the ring. `meanwhile` runs while the page ids are on their way.
-  template <class Work>
-  PW_INLINE void start(Work meanwhile) {
-    KeyPlaces<kTileKeys> first[kStages];
-    PW_UNROLL
-    for (int step = 0; step < kStages; ++step) first[step] = find(step);
-    next_ = find(kStages);
-    meanwhile();
-    PW_UNROLL
-    for (int step = 0; step < kStages; ++step) {
-      start_copies(step, first[step], memory_ + (step * kStageBytes));
-    }
-  }
-
-  [[nodiscard]] PW_INLINE int first_key(int step) const {
-    return task_.first_key(step) + key_offset_;
-  }
-
-  PW_INLINE void wait() const {
-    ptx::wait_copies<kStages - 1>();
-    ptx::sync_warp();
-  }
-
-  [[nodiscard]] PW_INLINE KeyTile keys() const { return {memory_ + stage_offset_}; }
-  [[nodiscard]] PW_INLINE ValueTile values() const { return {keys().base + KeyTile::kBytes}; }
-
-  /// Ends `step`, and gives its stage to a later one.
-  PW_INLINE void advance(int step) {
-    ptx::sync_warp();
-    // Loads return in order, so page ids asked for after these copies would have to wait for them.
-    const KeyPlaces<kTileKeys> places = next_;
-    next_ = find(step + kStages + 1);
-    start_copies(step + kStages, places, keys().base);
-    stage_offset_ = stage_offset_ + kStageBytes == kWarpBytes ? 0 : stage_offset_ + kStageBytes;
-  }
-
- private:
-  [[nodiscard]] PW_INLINE KeyPlaces<kTileKeys> find(int step) const {
-    return {args_, task_.request, step < task_.steps.count ? first_key(step) : kMaxKvLen};
-  }
-
-  PW_INLINE void start_copies(int step, const KeyPlaces<kTileKeys>& places,
-                              ptx::SharedAddress stage) const {
-    if (step < task_.steps.count) {
-      const ValueTile values{stage + KeyTile::kBytes};
-      places.copy(args_, args_.problem.k, head_, KeyTile{stage}, 0, ptx::streaming_policy());
-      places.copy(args_, args_.problem.v, head_, values, 0, ptx::streaming_policy());
-    }
-    ptx::commit_copies();  // Also when empty, so that `wait` can count groups.
-  }
-
-  const RunArgs& args_;
-  const Task& task_;
-  ptx::SharedAddress memory_;
-  int head_;
-  int key_offset_;
-  int stage_offset_ = 0;
-  KeyPlaces<kTileKeys> next_;
-};
-
-/// Reads the task's queries straight into A operands.
-PW_INLINE void load_queries(const Problem& problem, const Task& task, int head,
+/// Reads the task's queries into A operands: straight, unless they must be converted.
+PW_INLINE void load_queries(const Problem& problem, const Task& task, int warp, int head,
                             u32 (&operands)[kDimSteps][4]) {
+  if constexpr (Queries::kConverted) {
+    const QueryTile tile{memory_of_warp(warp)};
+    copy_queries<kNarrowRows>(problem, task, head, tile, 0);
+    ptx::sync_warp();
+    load_operands(operands, tile, 0);
+    ptx::sync_warp();
+    return;
+  }
   PW_UNROLL
   for (int half = 0; half < 2; ++half) {
     const auto* row =
@@ -122,21 +59,20 @@ PW_INLINE void load_queries(const Problem& problem, const Task& task, int head,
 PW_INLINE void attend(const RunArgs& args, const Task& task, int warp, int head,
                       Fragment (&fragment)[1]) {
   u32 queries[kDimSteps][4];
-  KeyStream stream(args, task, warp, head);
-  stream.start([&] { load_queries(args.problem, task, head, queries); });
-  PW_NO_UNROLL
-  for (int step = 0; step < task.steps.count; ++step) {
-    stream.wait();
+  KeyStream stream(args, task, memory_of_warp(warp), head, (warp >> task.head_shift) * kTileKeys);
+  stream.start([&] { load_queries(args.problem, task, warp, head, queries); });
+  fragment[0].start(args, task, head, 0);
+  stream.for_each_tile([&](KeyTile keys, ValueTile values, int first_key) {
     float scores[1][kScoreCount];
-    score_keys(scores, stream.keys(), [&](u32(&operand)[4], int /*fragment*/, int dim_step) {
+    score_keys(scores, keys, [&](u32(&operand)[4], int /*fragment*/, int dim_step) {
       PW_UNROLL
       for (int i = 0; i < 4; ++i) operand[i] = queries[dim_step][i];
     });
     u32 weights[1][kKeySteps][4];
-    weigh_keys(args, fragment, scores, stream.first_key(step), weights);
-    add_values(fragment, weights, stream.values());
-    stream.advance(step);
-  }
+    weigh_keys(args, task, fragment, scores, first_key, weights);
+    add_values(fragment, weights, values);
+  });
+  ptx::sync_warp();
 }
 
 /// A task's rows, counted through all the rows of one head before the next.
@@ -187,7 +123,7 @@ PW_INLINE void merge_warps(const RunArgs& args, const Task& task, const BlockRow
     Span merged = Span::empty();
     merged.merge(parts, sharers);
     if (task.pieces == 1) {
-      write_columns(args, rows.place_of(args.problem, row), column, merged.row_total(),
+      write_columns(args, task, rows.place_of(args.problem, row), column, merged.row_total(),
                     merged.sums);
       continue;
     }
@@ -232,7 +168,6 @@ PW_KERNEL(attention_narrow, kThreads, kConfig.blocks_per_sm, RunArgs) {
     const int heads = 1 << task.head_shift;
     const int head = task.first_head + (warp & (heads - 1));
     Fragment fragment[1];
-    fragment[0].start(args, task, 0);
     attend(args, task, warp, head, fragment);
     if (heads == kMathWarps && task.pieces == 1) {
       write_fragment(args, task, head, fragment[0]);

@@ -141,10 +141,10 @@ class Balancer {
     boundary_.set(block_, scaled(left, rooms.before + room, rooms.total));
   }
 
-  /// value * part / whole, rounded; it never falls as `part` rises.
+  /// value * part / whole, rounded down; it never falls as `part` rises.
   static PW_INLINE i64 scaled(i64 value, i64 part, i64 whole) {
     const double share = static_cast<double>(part) / static_cast<double>(whole);
-    return static_cast<i64>((static_cast<double>(value) * share) + 0.5);
+    return static_cast<i64>(static_cast<double>(value) * share);
   }
 
   /// The first block whose stretch ends after this point of the line; else the last block.

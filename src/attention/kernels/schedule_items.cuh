@@ -4,12 +4,12 @@
 #pragma once
 
 #include "attention/kernels/batch.h"
-#include "attention/kernels/config.h"
 #include "attention/kernels/work.h"
 #include "device/block_scan.cuh"
 #include "device/ptx/memory.cuh"
 #include "device/ptx/thread.cuh"
 #include "device/types.h"
+#include "device/warp.cuh"
 
 namespace pagewarp::attn {
 
@@ -52,12 +52,18 @@ class ItemList {
   }
 
   [[nodiscard]] PW_INLINE bool is_narrow(const Request& request) const {
-    return rows_of(request) <= kNarrowRows;
+    return rows_of(request) <= args_.narrow.max_request_rows;
+  }
+
+  /// The keys that any of the queries first..last (inclusive) is expected to see.
+  [[nodiscard]] PW_INLINE KeyRange keys_of(const Request& request, int first, int last) const {
+    const int offset = request.kv_len - request.query_len;
+    return args_.hint.keys_of_any(first + offset, last + offset, request.kv_len);
   }
 
   /// Close to the steps of all a request's items, as visible keys grow about evenly with the row.
   [[nodiscard]] PW_INLINE i64 estimate_steps(const Request& request, const KernelPlan& plan) const {
-    const KeyRange keys = args_.hint.keys_of(request, request.query_len / 2);
+    const KeyRange keys = keys_of(request, request.query_len / 2, request.query_len / 2);
     const i64 tiles = i64{ceil_div(rows_of(request), plan.tile_rows)} * args_.kv_heads;
     return tiles * (StepRange::covering(keys, plan.step_keys).count + 1);
   }
@@ -70,9 +76,8 @@ class ItemList {
     i64 wide_steps = 0;
     for (int first = 0; first < args_.batch.requests; first += kScheduleThreads) {
       const int b = first + ptx::thread_index();
-      const auto load = [](const int* entry) { return ptx::load_global(entry); };
       const bool exists = b < args_.batch.requests;
-      Request request = exists ? read_request(args_.batch, b, load, faults) : Request{};
+      Request request = exists ? read_request(args_.batch, b, LoadGlobal{}, faults) : Request{};
       const Prefix<int> ends = scan.max(request.query_start + request.query_len);
       if (request.query_len > 0 && request.query_start < greater(rows_end, ends.before)) {
         faults |= kBadQueryRange;
@@ -117,7 +122,7 @@ class ItemList {
   /// Adjacent heads in one block read longer runs of memory, but make the item longer. So a
   /// request takes as many as leave its items within one block's share.
   [[nodiscard]] PW_INLINE int head_shift_of(const Request& request) const {
-    const KeyRange keys = args_.hint.keys_of(request, request.query_len - 1);
+    const KeyRange keys = keys_of(request, 0, request.query_len - 1);
     int shift = plan_.max_head_shift;
     while (shift > 0 && keys.end - keys.begin > block_keys_ >> shift) --shift;
     return shift;
@@ -168,8 +173,8 @@ class ItemList {
     for (int index = ptx::thread_index(); index < count; index += kScheduleThreads) {
       const WorkItem item = item_of_request(request_of(index), index);
       const int rows = lesser(plan_.tile_rows, rows_of(item.request) - item.first_row);
-      const KeyRange keys =
-          keys_of_rows(args_.hint, item.request, args_.group, item.first_row, rows);
+      const KeyRange keys = keys_of(item.request, args_.group.quotient(item.first_row),
+                                    args_.group.quotient(item.first_row + rows - 1));
       const int steps = StepRange::covering(keys, plan_.step_keys >> item.head_shift).count;
       ptx::store_global(plan_.item_summary + index, Vector<int, 2>{{item.request_index, steps}});
       total_cost += cost_of(steps);

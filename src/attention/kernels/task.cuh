@@ -1,36 +1,17 @@
 // A block's walk over its work items, each bounded by this run's tensors and options.
-//
-// This file and those that include it are specialised by `kConfig`, which the program defines
-// first.
 #pragma once
 
 #include "attention/kernels/config.h"
 #include "attention/kernels/problem.h"
+#include "attention/kernels/shapes.cuh"
+#include "attention/kernels/variant.cuh"
 #include "attention/kernels/work.h"
 #include "device/ptx/memory.cuh"
 #include "device/ptx/thread.cuh"
-#include "device/tile.cuh"
 #include "device/types.h"
 #include "device/warp.cuh"
 
 namespace pagewarp::attn {
-
-constexpr Element kType = kConfig.type;
-constexpr int kHeadDim = kConfig.head_dim;
-constexpr int kValueDim = kConfig.value_dim;
-constexpr int kMathWarps = kConfig.math_warps;
-constexpr int kTileRows = kConfig.tile_rows();
-constexpr int kTileKeys = kConfig.tile_keys;
-constexpr int kThreads = kConfig.threads();
-
-constexpr int kDimSteps = ceil_div(kHeadDim, 16);  ///< Instructions along a dot product.
-constexpr int kKeySteps = kTileKeys / 16;          ///< Instructions along a tile's keys.
-constexpr int kScoreCount = kTileKeys / 2;         ///< Floats that a thread holds of 16 rows.
-constexpr int kSumCount = round_up(kValueDim, 32) / 2;
-
-using QueryTile = Tile<kTileRows, kHeadDim * element_bytes(kType)>;
-using KeyTile = Tile<kTileKeys, kHeadDim * element_bytes(kType)>;
-using ValueTile = Tile<kTileKeys, kValueDim * element_bytes(kType)>;
 
 PW_INLINE void report(const RunArgs& args, u32 faults) {
   ptx::atomic_or_global(&args.header->status.faults, faults);
@@ -40,26 +21,32 @@ PW_INLINE void report(const RunArgs& args, u32 faults) {
 struct RowPlace {
   int token;
   int head;
+  int kv_head;
 };
 
+/// Whole warps make a task and call `next_step`; all of them get the same answers.
 struct Task : WorkItem {
-  int rows;         ///< How many of the tile's rows exist; 0 if the request is out of bounds.
-  StepRange steps;  ///< This piece's.
+  int rows;  ///< How many of the tile's rows exist; 0 if the request is out of bounds.
+  QueryPositions positions;
+  KeyRange live;    ///< Keys outside this may hold anything, and so may their page ids.
+  StepRange steps;  ///< This piece's. In a wide kernel, the first is never a hidden one.
 
   PW_INLINE Task(const RunArgs& args, const WorkItem& item) : WorkItem(item) {
     const Problem& problem = args.problem;
     u32 faults = 0;
-    request = problem.bound(request, faults);
+    request = problem.bound(kFeatures, request, request_index, LoadGlobal{}, faults);
     if (faults != 0 && ptx::thread_index() == 0) report(args, faults);
     rows = clamp((request.query_len * problem.group.value) - first_row, 0, kTileRows);
+    if (rows == 0) request.kv_len = 0;
+    positions = problem.positions_of(request, request_index, LoadGlobal{});
+    first_token_ = problem.group.quotient(first_row);
+    last_token_ = problem.group.quotient(first_row + greater(rows, 1) - 1);
 
-    const KeyRange keys =
-        keys_of_rows(problem.visibility, request, problem.group, first_row, greater(rows, 1));
-    const StepRange all = StepRange::covering(keys, step_keys());
-    const auto begin =
-        static_cast<int>(u64{share_begin} * static_cast<u32>(all.count) / kWholeShare);
-    const auto end = static_cast<int>(u64{share_end} * static_cast<u32>(all.count) / kWholeShare);
-    steps = {all.first + begin, rows > 0 ? end - begin : 0};
+    const StepRange all = StepRange::covering(find_keys(problem), step_keys());
+    const auto count = static_cast<u32>(all.count);
+    const auto begin = static_cast<int>(u64{share_begin} * count / kWholeShare);
+    steps = {all.first + begin, static_cast<int>(u64{share_end} * count / kWholeShare) - begin};
+    if constexpr (kConfig.kind != KernelKind::kNarrow) steps.count -= next_step(problem, 0);
   }
 
   /// In the narrow kernel, the warps that share a head each take a tile of every step.
@@ -72,10 +59,33 @@ struct Task : WorkItem {
     return (steps.first + steps.count - 1 - i) * step_keys();
   }
 
+  /// The first step from `step` on whose tile, `key_offset` keys in, no mask hides from every row.
+  /// It is at least `steps.count` if there is none.
+  [[nodiscard]] PW_INLINE int next_step(const Problem& problem, int step,
+                                        int key_offset = 0) const {
+    if constexpr (has_feature(kItemMask | kBlockMask)) {
+      for (; step < steps.count; step += 32) {
+        const int mine = step + lane_index();
+        const int lane =
+            ptx::first_lane(mine < steps.count && !hides(problem, first_key(mine) + key_offset));
+        if (lane >= 0) return step + lane;
+      }
+      return steps.count;
+    } else {
+      return step;
+    }
+  }
+
+  /// The request's token that a row of the tile belongs to; the last one for rows past the end.
+  [[nodiscard]] PW_INLINE int token_of(const Problem& problem, int row) const {
+    return problem.group.quotient(first_row + lesser(row, rows - 1));
+  }
+
+  /// Rows past the end have the last row's place.
   [[nodiscard]] PW_INLINE RowPlace place_of(const Problem& problem, int kv_head, int row) const {
-    const int token = problem.group.quotient(first_row + row);
-    return {request.query_start + token,
-            ((kv_head - token) * problem.group.value) + first_row + row};
+    const int token = token_of(problem, row);
+    const int head = ((kv_head - token) * problem.group.value) + first_row + lesser(row, rows - 1);
+    return {request.query_start + token, head, kv_head};
   }
 
   /// The row's query, or null past the last row.
@@ -83,6 +93,70 @@ struct Task : WorkItem {
     const RowPlace place = place_of(problem, kv_head, row);
     return row < rows ? problem.q.row(place.token, place.head) : nullptr;
   }
+
+  /// A row as a user's variant sees it.
+  [[nodiscard]] PW_INLINE Place describe(RowPlace place) const {
+    const int token = place.token - request.query_start;
+    return {.request = request_index,
+            .query = token,
+            .key = -1,
+            .position = positions.of(token, LoadGlobal{}),
+            .query_head = place.head,
+            .kv_head = place.kv_head,
+            .query_len = request.query_len,
+            .kv_len = request.kv_len};
+  }
+
+ private:
+  /// The least `value(token)` over the tile's tokens.
+  template <class Value>
+  [[nodiscard]] PW_INLINE int least_over_tokens(Value value) const {
+    int least = value(last_token_);
+    PW_NO_UNROLL
+    for (int token = first_token_ + lane_index(); token < last_token_; token += 32) {
+      least = lesser(least, value(token));
+    }
+    return warp_min(least);
+  }
+
+  /// Returns a range that covers every visible key, and notes what may be skipped within it.
+  PW_INLINE KeyRange find_keys(const Problem& problem) {
+    const auto position = [&](int token) { return positions.of(token, LoadGlobal{}); };
+    int lowest = position(first_token_);
+    int highest = position(last_token_);
+    int lowest_of_request = position(0);
+    if (positions.listed != nullptr) {
+      lowest_of_request = lowest = least_over_tokens(position);
+      highest = -least_over_tokens([&](int token) { return -position(token); });
+    }
+    live = {problem.visibility.keys_at(lowest_of_request, request.kv_len).begin, request.kv_len};
+    KeyRange keys = problem.visibility.keys_of_any(lowest, highest, request.kv_len);
+
+    if (has_feature(kItemMask) && request.kv_len > 0) {
+      const ItemMaskTensors& items = problem.masks.items;
+      const auto item = [&](int token) {
+        return items.item(request, request_index, token, LoadGlobal{});
+      };
+      earlier_items_ = {items.prefix(request, request_index, LoadGlobal{}),
+                        least_over_tokens([&](int token) { return item(token).begin; })};
+      keys.end = lesser(keys.end, item(last_token_).end);
+    }
+    return keys;
+  }
+
+  [[nodiscard]] PW_INLINE bool hides(const Problem& problem, int first_key) const {
+    const KeyRange keys{first_key, lesser(first_key + kTileKeys, request.kv_len)};
+    if (has_feature(kItemMask) && keys.begin >= earlier_items_.begin &&
+        keys.end <= earlier_items_.end) {
+      return true;
+    }
+    return has_feature(kBlockMask) &&
+           !problem.masks.blocks.any(request_index, first_token_, last_token_, keys, LoadGlobal{});
+  }
+
+  int first_token_;
+  int last_token_;
+  KeyRange earlier_items_{};  ///< Between an item mask's prefix and the tile's first item.
 };
 
 /// Calls `work(task)` for each task of this block that has rows. Whole warps call it.
@@ -90,10 +164,10 @@ template <class Work>
 PW_INLINE void for_each_task(const RunArgs& args, Work work) {
   const int block = ptx::block_index();
   const BlockWork* mine = args.lists.blocks + block;
+  const bool scheduled = ptx::load_global(&args.header->schedule_tag) == args.plan_tag;
   WarpRecord<WorkItem> item(&mine->first);
   const ItemRange range = WarpRecord<ItemRange>(&mine->range).get();
-  const bool scheduled = ptx::load_global(&args.header->schedule_tag) == args.plan_tag;
-  if (!scheduled && ptx::thread_index() == 0) {
+  if (!scheduled && !args.follows_wide && ptx::thread_index() == 0) {
     ptx::store_global(&args.header->status, PlanStatus{args.plan_tag, kNotScheduled});
   }
   // The first item is unpacked outside the loop, or its load would be put off until here.
@@ -101,8 +175,8 @@ PW_INLINE void for_each_task(const RunArgs& args, Work work) {
   const int count = scheduled ? range.count : 0;
   PW_NO_UNROLL
   for (int next = 1; next <= count; ++next) {
-    const Task task(args, current);
     item = WarpRecord<WorkItem>(args.lists.items + range.position(block, lesser(next, count - 1)));
+    const Task task(args, current);
     if (task.rows > 0) work(task);
     current = item.get();
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/kernels/fragment.cuh"
+#include "attention/kernels/shapes.cuh"
 #include "attention/kernels/task.cuh"
 #include "device/ptx/mma.cuh"
 #include "device/softmax.cuh"
@@ -45,8 +46,8 @@ PW_INLINE void score_keys(float (&scores)[kFragments][kScoreCount], KeyTile keys
       ptx::load_matrices(b, KeyTile::moved(first, 16 * group, 2 * step));
       PW_UNROLL
       for (int f = 0; f < kFragments; ++f) {
-        ptx::mma<kType>(&scores[f][8 * group], queries[f], b[0], b[1]);
-        ptx::mma<kType>(&scores[f][(8 * group) + 4], queries[f], b[2], b[3]);
+        ptx::mma<kScoreType>(&scores[f][8 * group], queries[f], b[0], b[1]);
+        ptx::mma<kScoreType>(&scores[f][(8 * group) + 4], queries[f], b[2], b[3]);
       }
     }
   }
@@ -54,13 +55,13 @@ PW_INLINE void score_keys(float (&scores)[kFragments][kScoreCount], KeyTile keys
 
 /// Takes one step of the softmax, and leaves its weights as operands for `add_values`.
 template <int kFragments>
-PW_INLINE void weigh_keys(const RunArgs& args, Fragment (&fragments)[kFragments],
+PW_INLINE void weigh_keys(const RunArgs& args, const Task& task, Fragment (&fragments)[kFragments],
                           float (&scores)[kFragments][kScoreCount], int first_key,
                           u32 (&weights)[kFragments][kKeySteps][4]) {
   PW_UNROLL
   for (int f = 0; f < kFragments; ++f) {
-    fragments[f].weigh(args, scores[f], first_key).apply(fragments[f].sums);
-    pack_weights<kType>(weights[f], scores[f]);
+    fragments[f].weigh(args, task, scores[f], first_key).apply(fragments[f].sums);
+    pack_weights<kWeightType>(weights[f], scores[f]);
   }
 }
 
@@ -77,8 +78,8 @@ PW_INLINE void add_values(Fragment (&fragments)[kFragments],
       ptx::load_matrices_transposed(b, ValueTile::moved(first, 16 * step, 2 * group));
       PW_UNROLL
       for (int f = 0; f < kFragments; ++f) {
-        ptx::mma<kType>(&fragments[f].sums[8 * group], weights[f][step], b[0], b[1]);
-        ptx::mma<kType>(&fragments[f].sums[(8 * group) + 4], weights[f][step], b[2], b[3]);
+        ptx::mma<kWeightType>(&fragments[f].sums[8 * group], weights[f][step], b[0], b[1]);
+        ptx::mma<kWeightType>(&fragments[f].sums[(8 * group) + 4], weights[f][step], b[2], b[3]);
       }
     }
   }

@@ -9,6 +9,7 @@
 #include "attention/kernels/fragment.cuh"
 #include "attention/kernels/hopper_loader.cuh"
 #include "attention/kernels/merge.cuh"
+#include "attention/kernels/shapes.cuh"
 #include "attention/kernels/task.cuh"
 #include "attention/kernels/warp_products.cuh"
 #include "attention/kernels/work.h"
@@ -52,13 +53,13 @@ class Turns {
 
 class MathGroup {
  public:
-  PW_INLINE MathGroup(const RunArgs& args, const Rings& rings, int math_warp)
-      : args_(args), first_row_(math_warp * 16), turns_(math_warp >> 2), rings_(rings) {}
+  PW_INLINE MathGroup(const RunArgs& args, const SharedMemory& memory, int math_warp)
+      : args_(args), first_row_(math_warp * 16), turns_(math_warp >> 2), memory_(memory) {}
 
   PW_INLINE void run() {
     for_each_task(args_, [&](const Task& task) {
       Fragment fragment[1];
-      fragment[0].start(args_, task, first_row_);
+      fragment[0].start(args_, task, task.first_head, first_row_);
       if (task.steps.count > 0) attend(task, fragment[0]);
       finish_wide(args_, task, fragment);
     });
@@ -74,56 +75,59 @@ class MathGroup {
     Weights weights;
     take_queries();
 
-    rings_.keys.wait_until_full();
+    memory_.keys.wait_until_full();
     turns_.wait();
     issue_scores(scores);
     turns_.pass();
     await_scores<0>(scores);
-    fragment.weigh(args_, scores, task.first_key(0));  // The sums are still zero.
-    pack_weights<kType>(weights, scores);
-    if (task.steps.count > 1) rings_.keys.wait_until_full();
+    fragment.weigh(args_, task, scores, task.first_key(0));  // The sums are still zero.
+    pack_weights<kWeightType>(weights, scores);
+    int next = task.next_step(args_.problem, 1);
+    if (next < task.steps.count) memory_.keys.wait_until_full();
 
     PW_NO_UNROLL
-    for (int step = 1; step < task.steps.count; ++step) {
+    while (next < task.steps.count) {
+      const int first_key = task.first_key(next);
+      next = task.next_step(args_.problem, next + 1);
       turns_.wait();
       issue_scores(scores);
       issue_values(fragment, weights);
       turns_.pass();
       await_scores<1>(scores);
-      const Rescale rescale = fragment.weigh(args_, scores, task.first_key(step));
+      const Rescale rescale = fragment.weigh(args_, task, scores, first_key);
       // ptxas moves a wgmma wait up past arithmetic, which would undo the overlap. It does not
       // move one past a loop, so the wait for the next keys stands here.
       ptx::pin_registers(scores);
-      if (step + 1 < task.steps.count) rings_.keys.wait_until_full();
+      if (next < task.steps.count) memory_.keys.wait_until_full();
       await_values(fragment, weights);
       rescale.apply(fragment.sums);
-      pack_weights<kType>(weights, scores);
+      pack_weights<kWeightType>(weights, scores);
     }
 
-    if constexpr (!kConfig.query_in_registers) rings_.queries.release();
+    if constexpr (!kConfig.query_in_registers) memory_.queries.release();
     issue_values(fragment, weights);
     await_values(fragment, weights);
   }
 
   PW_INLINE void take_queries() {
-    rings_.queries.wait_until_full();
+    memory_.queries.wait_until_full();
     if constexpr (kConfig.query_in_registers) {
-      load_operands(queries_, rings_.queries.tile(), first_row_);
+      load_operands(queries_, memory_.queries.tile(), first_row_);
       ptx::sync_warp();
-      rings_.queries.release();
+      memory_.queries.release();
     }
   }
 
   PW_INLINE void issue_scores(Scores& scores) {
-    const KeyTile keys = rings_.keys.tile();
+    const KeyTile keys = memory_.keys.tile();
     ptx::wgmma_fence();
     PW_UNROLL
     for (int step = 0; step < kDimSteps; ++step) {
       if constexpr (kConfig.query_in_registers) {
-        ptx::wgmma<kType, false>(scores, queries_[step], keys.descriptor(step), step > 0);
+        ptx::wgmma<kScoreType, false>(scores, queries_[step], keys.descriptor(step), step > 0);
       } else {
-        const u64 queries = rings_.queries.tile().descriptor(step, first_row_ & ~63);
-        ptx::wgmma<kType, false>(scores, queries, keys.descriptor(step), step > 0);
+        const u64 queries = memory_.queries.tile().descriptor(step, first_row_ & ~63);
+        ptx::wgmma<kScoreType, false>(scores, queries, keys.descriptor(step), step > 0);
       }
     }
     ptx::wgmma_commit();
@@ -133,20 +137,20 @@ class MathGroup {
   PW_INLINE void await_scores(Scores& scores) {
     ptx::wgmma_wait<kPending>();
     ptx::pin_registers(scores);
-    rings_.keys.release();
+    memory_.keys.release();
   }
 
   PW_INLINE void issue_values(Fragment& fragment, Weights& weights) {
-    rings_.values.wait_until_full();
-    const ValueTile values = rings_.values.tile();
+    memory_.values.wait_until_full();
+    const ValueTile values = memory_.values.tile();
     ptx::pin_registers(fragment.sums);
     PW_UNROLL
     for (auto& operand : weights) ptx::pin_registers(operand);
     ptx::wgmma_fence();
     PW_UNROLL
     for (int step = 0; step < kKeySteps; ++step) {
-      ptx::wgmma<kType, true>(fragment.sums, weights[step], values.transposed_descriptor(step),
-                              true);
+      ptx::wgmma<kWeightType, true>(fragment.sums, weights[step],
+                                    values.transposed_descriptor(step), true);
     }
     ptx::wgmma_commit();
   }
@@ -156,28 +160,26 @@ class MathGroup {
     ptx::pin_registers(fragment.sums);
     PW_UNROLL
     for (auto& operand : weights) ptx::pin_registers(operand);
-    rings_.values.release();
+    memory_.values.release();
   }
 
   const RunArgs& args_;
   int first_row_;
   Turns turns_;
-  Rings rings_;
+  SharedMemory memory_;
   u32 queries_[kDimSteps][4];
 };
 
 PW_KERNEL(attention_wide_hopper, kThreads, 1, HopperArgs) {
   // The shuffle keeps the address in a register; ptxas would rebuild it slowly in every step.
-  const Rings rings(ptx::shuffle(ptx::shared_base(), 0));
+  const SharedMemory memory(ptx::shuffle(ptx::shared_base(), 0));
   if (ptx::thread_index() == 0) {
-    rings.queries.initialize(kWarpsPerRing, kMathWarps);
-    rings.keys.initialize(kWarpsPerRing, kMathWarps);
-    rings.values.initialize(kWarpsPerRing, kMathWarps);
+    memory.queries.initialize(kWarpsPerRing, kMathWarps);
+    memory.keys.initialize(kWarpsPerRing, kMathWarps);
+    memory.values.initialize(kWarpsPerRing, kMathWarps);
     ptx::fence_mbarrier_init();
-    if (args.box_keys > 0) {
-      ptx::prefetch_tensor_map(args.k_map);
-      ptx::prefetch_tensor_map(args.v_map);
-    }
+    if (args.box_keys > 0 && !Keys::kConverted) ptx::prefetch_tensor_map(args.k_map);
+    if (args.box_keys > 0 && !Values::kConverted) ptx::prefetch_tensor_map(args.v_map);
   }
   ptx::sync_block();
   ptx::wait_for_previous_kernel();
@@ -187,13 +189,13 @@ PW_KERNEL(attention_wide_hopper, kThreads, 1, HopperArgs) {
   if (warp < 4) {
     ptx::shrink_registers<kLoaderRegisters>();
     if (warp < kWarpsPerRing) {
-      load_keys(args, rings.keys, warp);
+      load_keys(args, memory, warp);
     } else {
-      load_queries_and_values(args, rings.queries, rings.values, warp - kWarpsPerRing);
+      load_queries_and_values(args, memory, warp - kWarpsPerRing);
     }
   } else {
     ptx::grow_registers<kMathRegisters>();
-    MathGroup(args.run, rings, warp - 4).run();
+    MathGroup(args.run, memory, warp - 4).run();
   }
 }
 

@@ -8,6 +8,7 @@
 #include "attention/kernels/fragment.cuh"
 #include "attention/kernels/gather.cuh"
 #include "attention/kernels/merge.cuh"
+#include "attention/kernels/shapes.cuh"
 #include "attention/kernels/task.cuh"
 #include "attention/kernels/warp_products.cuh"
 #include "attention/kernels/work.h"
@@ -22,46 +23,73 @@ namespace pagewarp::attn {
 constexpr int kFragments = kConfig.fragments;
 constexpr int kWarpRows = 16 * kFragments;
 constexpr int kWarpKeys = kTileKeys / kMathWarps;
-static_assert(QueryTile::kBytes + KeyTile::kBytes + ValueTile::kBytes == kConfig.shared_bytes());
+static_assert(QueryTile::kBytes + KeyTile::kBytes + ValueTile::kBytes + Keys::kStagingBytes +
+                  Values::kStagingBytes ==
+              kConfig.shared_bytes());
 
-PW_INLINE void wait_for_all_copies() {
-  ptx::commit_copies();
-  ptx::wait_copies<0>();
-  ptx::sync_block();
-}
+/// The buffer of `Keys` or `Values`, and this warp's rows of it.
+template <class AnySide>
+class Buffer {
+ public:
+  static constexpr int kBytes = AnySide::OperandTile::kBytes + AnySide::kStagingBytes;
+  typename AnySide::OperandTile tile;
+
+  PW_INLINE Buffer(ptx::SharedAddress memory, int first_row)
+      : tile{memory},
+        landing_{memory + (AnySide::kStaged ? AnySide::OperandTile::kBytes : 0)},
+        first_row_(first_row) {}
+
+  PW_INLINE void start(const RunArgs& args, const Task& task, KeyPlace place) {
+    rows_.start(args, place, task.first_head, landing_, first_row_);
+  }
+
+  /// Waits until every warp's rows of the tile are ready.
+  PW_INLINE void finish(const Problem& problem, int first_key) const {
+    ptx::commit_copies();
+    ptx::wait_copies<0>();
+    rows_.finish(problem, landing_, tile, first_row_, first_key + first_row_);
+    ptx::sync_block();
+  }
+
+ private:
+  typename AnySide::StoredTile landing_;
+  int first_row_;
+  RowsInFlight<AnySide, kWarpKeys> rows_;
+};
 
 PW_INLINE void attend(const RunArgs& args, const Task& task, Fragment (&fragments)[kFragments]) {
   const Problem& problem = args.problem;
-  const QueryTile queries{ptx::shared_base()};
-  const KeyTile keys{queries.base + QueryTile::kBytes};
-  const ValueTile values{keys.base + KeyTile::kBytes};
   const int first_row = fragments[0].first_row;
   const int key_row = first_row / kWarpRows * kWarpKeys;
+  const QueryTile queries{ptx::shared_base()};
+  Buffer<Keys> keys(queries.base + QueryTile::kBytes, key_row);
+  Buffer<Values> values(keys.tile.base + Buffer<Keys>::kBytes, key_row);
 
-  // The last task's final barrier came after every read of these two buffers.
-  KeyPlaces<kWarpKeys> places(args, task.request, task.first_key(0) + key_row);
-  copy_queries<kWarpRows>(problem, task, queries, first_row);
-  places.copy(args, problem.k, task.first_head, keys, key_row);
+  // The last task's final barrier came after every read of Q and K.
+  KeyPlace place = find_keys<kWarpKeys>(args, task, task.first_key(0) + key_row);
+  copy_queries<kWarpRows>(problem, task, task.first_head, queries, first_row);
+  keys.start(args, task, place);
 
   PW_NO_UNROLL
-  for (int step = 0; step < task.steps.count; ++step) {
-    const bool has_next = step + 1 < task.steps.count;
-    wait_for_all_copies();
-    places.copy(args, problem.v, task.first_head, values, key_row);
-    if (has_next) places = {args, task.request, task.first_key(step + 1) + key_row};
+  for (int step = 0; step < task.steps.count;) {
+    const int first_key = task.first_key(step);
+    step = task.next_step(problem, step + 1);
+    const bool has_next = step < task.steps.count;
+    keys.finish(problem, first_key);
+    values.start(args, task, place);
+    if (has_next) place = find_keys<kWarpKeys>(args, task, task.first_key(step) + key_row);
 
     float scores[kFragments][kScoreCount];
-    score_keys(scores, keys, [&](u32(&operand)[4], int fragment, int dim_step) {
+    score_keys(scores, keys.tile, [&](u32(&operand)[4], int fragment, int dim_step) {
       ptx::load_matrices(operand, QueryTile::moved(operand_address(queries, first_row),
                                                    16 * fragment, 2 * dim_step));
     });
     u32 weights[kFragments][kKeySteps][4];
-    weigh_keys(args, fragments, scores, task.first_key(step), weights);
+    weigh_keys(args, task, fragments, scores, first_key, weights);
 
-    wait_for_all_copies();
-    if (has_next) places.copy(args, problem.k, task.first_head, keys, key_row);
-
-    add_values(fragments, weights, values);
+    values.finish(problem, first_key);
+    if (has_next) keys.start(args, task, place);
+    add_values(fragments, weights, values.tile);
   }
 }
 
@@ -72,7 +100,9 @@ PW_KERNEL(attention_wide_portable, kThreads, kConfig.blocks_per_sm, RunArgs) {
   for_each_task(args, [&](const Task& task) {
     Fragment fragments[kFragments];
     PW_UNROLL
-    for (int f = 0; f < kFragments; ++f) fragments[f].start(args, task, first_row + (16 * f));
+    for (int f = 0; f < kFragments; ++f) {
+      fragments[f].start(args, task, task.first_head, first_row + (16 * f));
+    }
     if (task.steps.count > 0) attend(args, task, fragments);
     finish_wide(args, task, fragments);
   });

@@ -79,21 +79,21 @@ struct StepRange {
   }
 };
 
-/// The keys that any of a request's rows [first_row, first_row + rows) sees.
-constexpr KeyRange keys_of_rows(const Visibility& visibility, const Request& request, Divisor group,
-                                int first_row, int rows) {
-  return visibility.keys_of_any(request, group.quotient(first_row),
-                                group.quotient(first_row + rows - 1));
-}
+/// Dot products are scaled by at least this.
+constexpr float kLeastScale = 1e-30F;
 
 struct RunArgs {
-  Problem problem;
   WorkLists lists;
   WorkspaceHeader* header;
   u32 plan_tag;
   Divisor page_size;
-  float scale_log2;   ///< The problem's scale times log2(e).
   bool follows_wide;  ///< This is the narrow kernel, launched straight after the wide one.
+  /// Whether there are sinks, or scales in tensors. If not, the next three say all about scales.
+  bool has_row_tensors;
+  float dot_scale;
+  float value_scale;
+  float out_factor;
+  Problem problem;
 };
 
 struct HopperArgs {
@@ -133,6 +133,7 @@ struct KernelPlan {
   int tile_rows;
   int step_keys;  ///< For an item of one head. With 2^n heads, a step has 2^n times fewer.
   int max_head_shift;
+  int max_request_rows;  ///< Of the requests that go to this kernel, if it is the narrow one.
   CostModel cost;
 };
 
