@@ -81,7 +81,11 @@ def compile_folder(sweep: Sweep, kernel_dir: str, arch: int) -> None:
     for case, variant in pairs:
         try:
             with environment(variant.variables()):
-                found = attention_kernels(arch, case.kernel_set, **case.spec())
+                found = [
+                    kernel
+                    for spec in case.kernel_specs()
+                    for kernel in attention_kernels(arch, case.kernel_set, **spec)
+                ]
         except Exception as error:
             failures[case, variant] = describe(error)
             continue

@@ -5,13 +5,14 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 
 from pagewarp import bench
 from pagewarp.bench._attention import AttentionWorkload
-from pagewarp.bench._cases import AttentionCase, select_cases
+from pagewarp.bench._cases import FP8, OPTIONS, AttentionCase, select_cases
 from pagewarp.bench._checks import WrongResultError
 
 
@@ -66,6 +67,36 @@ def test_check_sees_first_and_last_rows_and_any_nan(page_size, row, factor):
     assert 0 < candidate.check(lambda: candidate.call(0)) < 0.005
     with pytest.raises(WrongResultError, match=f"row {row}"):
         candidate.check(lambda: candidate.call(0)[row, 1].mul_(factor))
+
+
+def shrunk(case):
+    """The same types and options, on a batch that the CPU does at once."""
+    requests = tuple((min(queries, 90), min(keys, 300)) for queries, keys in case.requests[:3])
+    window_left = case.window_left and 50
+    return replace(
+        case, requests=requests, window_left=window_left, shared_prefix=case.shared_prefix // 64
+    )
+
+
+@pytest.mark.parametrize("case", [*FP8, *OPTIONS], ids=lambda case: case.name)
+def test_fp8_and_option_cases_pass_their_check(case):
+    candidate = AttentionWorkload(shrunk(case), "cpu").candidate()
+    assert 0 < candidate.check(lambda: candidate.call(0)) < 0.005
+
+
+@pytest.mark.parametrize("option", [{"window_left": 50}, {"soft_cap": 30}, {"tree": True}], ids=str)
+def test_check_sees_a_dropped_option(option):
+    plain = AttentionCase("", ((16, 300),) * 2)
+    result = AttentionWorkload(plain, "cpu").candidate().call(0)
+    with pytest.raises(WrongResultError):
+        AttentionWorkload(replace(plain, **option), "cpu").error_of(result)
+
+
+def test_last_token_has_the_tighter_bound_in_fp8():
+    candidate = AttentionWorkload(shrunk(FP8[0]), "cpu").candidate()
+    assert candidate.check(lambda: candidate.call(0)[0].mul_(1.04)) < 0.005
+    with pytest.raises(WrongResultError, match="last token"):
+        candidate.check(lambda: candidate.call(0)[-1].mul_(1.04))
 
 
 def test_demo_checks_its_result():

@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 Requests = tuple[tuple[int, int], ...]  # (queries, keys) of each request
 
+_E4M3 = "float8_e4m3fn"
+
 
 @dataclass(frozen=True)
 class AttentionCase:
@@ -15,10 +17,27 @@ class AttentionCase:
     query_heads: int = 32
     kv_heads: int = 8
     head_dim: int = 128
+    value_dim: int | None = None
     dtype: str = "bfloat16"
+    kv_dtype: str | None = None
     page_size: int | None = 16
     causal: bool = True
+    window_left: int | None = None
+    soft_cap: float | None = None
+    tree: bool = False  # Each request's queries are the nodes of a binary tree, level by level.
+    shared_prefix: int = 0  # Keys that come before each request's own, for a cascade.
+    batch_invariant: bool = False
     kernel_set: str | None = None  # A value for PAGEWARP_KERNELS.
+
+    @property
+    def has_fp8(self) -> bool:
+        return _E4M3 in (self.dtype, self.kv_dtype)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it has 16-bit data, one head size and no option but `causal`."""
+        options = (self.value_dim, self.window_left, self.soft_cap, self.tree, self.shared_prefix)
+        return not self.has_fp8 and not any(options)
 
     def spec(self) -> dict[str, Any]:
         """The keywords of a plan whose maxima are this batch."""
@@ -27,20 +46,40 @@ class AttentionCase:
             "query_heads": self.query_heads,
             "kv_heads": self.kv_heads,
             "head_dim": self.head_dim,
+            "value_dim": self.value_dim,
             "dtype": self.dtype,
+            "kv_dtype": self.kv_dtype,
             "page_size": self.page_size,
             "max_requests": len(query_lens),
             "max_query_tokens": sum(query_lens),
             "max_query_len": max(query_lens),
+            "batch_invariant": self.batch_invariant,
         }
+
+    def kernel_specs(self) -> list[dict[str, Any]]:
+        """For each attention plan that the case runs, the keywords of `attention_kernels`."""
+        used = {"soft_cap": self.soft_cap, "tree_mask": self.tree}
+        spec = self.spec() | {"features": [name for name, value in used.items() if value]}
+        if not self.shared_prefix:
+            return [spec]
+        spec["out_dtype"] = "float32"
+        return [spec | {"max_query_len": spec["max_query_tokens"]}, spec]
 
     def flops(self) -> int:
         """Of the two products, over the visible pairs of query and key."""
         pairs = sum(
-            queries * keys - (queries * (queries - 1) // 2 if self.causal else 0)
+            self._keys_seen(query, queries, self.shared_prefix + keys)
             for queries, keys in self.requests
+            for query in range(queries)
         )
-        return 4 * pairs * self.query_heads * self.head_dim
+        return 2 * pairs * self.query_heads * (self.head_dim + (self.value_dim or self.head_dim))
+
+    def _keys_seen(self, query: int, queries: int, keys: int) -> int:
+        if self.tree:
+            return keys - queries + (query + 1).bit_length()
+        position = query + keys - queries
+        first = 0 if self.window_left is None else max(position - self.window_left, 0)
+        return (position + 1 if self.causal else keys) - first
 
 
 @dataclass(frozen=True)
@@ -108,6 +147,36 @@ PORTABLE = [
     for name in ("prefill-paged-4x4k", "prefill-varlen", "decode-64x4k", "decode-skewed")
 ]
 
+FP8 = [
+    replace(ATTENTION[like], name=name, dtype=dtype, kv_dtype=_E4M3)
+    for name, like, dtype in (
+        ("fp8-paged-4x4k", "prefill-paged-4x4k", _E4M3),
+        ("fp8-ragged-16k-full", "prefill-ragged-16k-full", _E4M3),
+        ("fp8-small", "prefill-small", _E4M3),
+        ("fp8kv-paged-4x4k", "prefill-paged-4x4k", "bfloat16"),
+        ("fp8kv-small", "prefill-small", "bfloat16"),
+        ("fp8kv-decode-64x4k", "decode-64x4k", "bfloat16"),
+    )
+]
+
+OPTIONS = [
+    AttentionCase("prefill-window", _times(1, 8192, 8192), window_left=1023),
+    AttentionCase("prefill-d64", _times(4, 4096, 4096), head_dim=64),
+    AttentionCase("prefill-d256", _times(4, 4096, 4096), query_heads=16, head_dim=256),
+    AttentionCase(
+        "prefill-d192",
+        _times(4, 4096, 4096),
+        kv_heads=32,
+        head_dim=192,
+        value_dim=128,
+        page_size=None,
+    ),
+    AttentionCase("prefill-softcap", _times(4, 4096, 4096), soft_cap=30),
+    AttentionCase("verify-tree-16", _times(32, 16, 4096), tree=True),
+    AttentionCase("decode-invariant", _times(64, 1, 4096), batch_invariant=True),
+    AttentionCase("decode-cascade", _times(64, 1, 128), shared_prefix=16384),
+]
+
 CALIBRATION = [
     CalibrationCase("calibration-read", "read"),
     CalibrationCase("calibration-gemm", "gemm"),
@@ -115,6 +184,10 @@ CALIBRATION = [
 
 # A plan for a mixed batch has the most kernels to compile and to launch.
 SMALL_MIXED = AttentionCase("small-mixed", _times(15, 1, 256) + _times(1, 256, 256))
+# It has narrow and wide requests, and long ones of each kind to split.
+LARGE_MIXED = AttentionCase(
+    "large-mixed", _times(246, 1, 512) + _times(1, 1, 32768) + _PROMPTS + _times(1, 128, 16384)
+)
 
 COSTS = [
     CostCase("cost-first-call-empty-cache", "cold-start", SMALL_MIXED),
@@ -123,11 +196,12 @@ COSTS = [
     CostCase("cost-run-host-mixed", "run-host", SMALL_MIXED),
     CostCase("cost-schedule-host", "schedule-host", ATTENTION["decode-256x512"]),
     CostCase("cost-schedule-gpu", "schedule-gpu", ATTENTION["decode-256x512"]),
+    CostCase("cost-schedule-gpu-mixed", "schedule-gpu", LARGE_MIXED),
     CostCase("cost-cpu-prefill-2k", "cpu", AttentionCase("prefill-2k", _times(1, 2048, 2048))),
     CostCase("cost-cpu-decode-16x1k", "cpu", ATTENTION["decode-16x1k"]),
 ]
 
-CASES: list[Case] = [*CALIBRATION, *ATTENTION.values(), *PORTABLE, *COSTS]
+CASES: list[Case] = [*CALIBRATION, *ATTENTION.values(), *PORTABLE, *FP8, *OPTIONS, *COSTS]
 
 
 def select_cases(globs: Iterable[str]) -> list[Case]:

@@ -2,7 +2,8 @@
 
 import torch
 
-ATTENTION_BOUNDS = {"bfloat16": 0.005, "float16": 0.001}
+ATTENTION_BOUNDS = {"bfloat16": 0.005, "float16": 0.001, "float8_e4m3fn": 0.07}  # For each row.
+FP8_BOUNDS = {"bfloat16": 0.005, "float8_e4m3fn": 0.03}  # For a last token, over all heads.
 _SAMPLED_ROWS = 64
 
 
@@ -19,14 +20,18 @@ def sample_rows(count: int) -> list[int]:
 
 
 def exact_attention(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, last_keys: torch.Tensor | None
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    visible: torch.Tensor,
+    soft_cap: float | None = None,
 ) -> torch.Tensor:
-    """Attention of [token, head, dim] tensors in float64. Row i sees keys 0..last_keys[i]."""
+    """Attention of [token, head, dim] tensors in float64. `visible` is [query, key]."""
     grouped = torch.unflatten(q.double(), 1, (k.shape[1], -1))
     scores = torch.einsum("ihgd,jhd->hgij", grouped, k.double()) * q.shape[-1] ** -0.5
-    if last_keys is not None:
-        hidden = torch.arange(len(k), device=k.device) > last_keys[:, None]
-        scores.masked_fill_(hidden, -torch.inf)
+    if soft_cap:
+        scores = soft_cap * (scores / soft_cap).tanh()
+    scores.masked_fill_(~visible, -torch.inf)
     return torch.einsum("hgij,jhd->ihgd", scores.softmax(-1), v.double()).flatten(1, 2)
 
 
@@ -47,3 +52,11 @@ def check_rows(out: torch.Tensor, rows: torch.Tensor, exact: torch.Tensor, bound
             f"{int((errors >= bound).sum())} of {len(rows)} sampled rows are over {bound}"
         )
     return worst
+
+
+def check_token(out: torch.Tensor, exact: torch.Tensor, bound: float) -> float:
+    """The relative L2 error of one token's output, over all of its heads."""
+    error = float((out.double() - exact).norm() / exact.norm())
+    if not error < bound:
+        raise WrongResultError(f"error {error:.3g} in the last token is over {bound}")
+    return error

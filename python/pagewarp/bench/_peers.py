@@ -21,6 +21,8 @@ def attention_peers(work: AttentionWorkload) -> dict[str, Callable[[], Candidate
     """By name, the set-up of each installed peer that can do this job."""
     case = work.case
     peers: dict[str, Callable[[], Candidate]] = {}
+    if not case.is_plain:
+        return peers
     if len(set(case.requests)) == 1:
         peers["torch-flash"] = partial(dense_sdpa, work, SDPBackend.FLASH_ATTENTION)
         queries, keys = case.requests[0]

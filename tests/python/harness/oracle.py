@@ -15,7 +15,7 @@ BOUNDS = {
 FP8_OVERALL_BOUND = 0.03
 
 
-def attend(  # noqa: PLR0913 (one keyword for each option)
+def attend(
     q,
     k,
     v,
