@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "attention/cpu/task.h"
+#include "core/element.h"
 #include "core/threads.h"
 
 namespace pagewarp::attn {
@@ -20,21 +21,6 @@ Attend widest_attend() {
   }
 #endif
   return cpu::attend_portable;
-}
-
-Element element_of(DType dtype) {
-  switch (dtype) {
-    case DType::kFloat16:
-      return Element::kF16;
-    case DType::kBFloat16:
-      return Element::kBF16;
-    case DType::kFloat8E4M3:
-      return Element::kE4M3;
-    case DType::kFloat8E5M2:
-      return Element::kE5M2;
-    default:
-      return Element::kF32;
-  }
 }
 
 class CpuBackend final : public Backend {
