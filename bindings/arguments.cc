@@ -3,6 +3,7 @@
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/extra/c_env_api.h>
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -73,12 +74,22 @@ const char* kind_of(ffi::AnyView value) {
 }  // namespace
 
 ffi::AnyView Arguments::next(const char* name) {
-  if (position_ == packed_.size()) check_.fail_type(std::string(name) + " is missing");
+  if (at_end()) check_.fail_type(std::string(name) + " is missing");
   return packed_[position_++];
 }
 
+bool Arguments::next_is(int type_index) const {
+  return !at_end() && packed_[position_].type_index() == type_index;
+}
+
+bool Arguments::next_is_tensor() const {
+  return next_is(kTVMFFITensor) || next_is(kTVMFFIDLTensorPtr);
+}
+
+bool Arguments::next_is_integer() const { return next_is(kTVMFFIInt) || next_is(kTVMFFIBigInt); }
+
 bool Arguments::skip_none() {
-  const bool none = position_ < packed_.size() && packed_[position_].type_index() == kTVMFFINone;
+  const bool none = next_is(kTVMFFINone);
   if (none) ++position_;
   return none;
 }
@@ -122,21 +133,30 @@ TensorView Arguments::optional_tensor(const char* name) {
   return skip_none() ? TensorView{} : tensor(name);
 }
 
-bool Arguments::flag(const char* name) {
+bool Arguments::flag(const char* name, const char* wanted) {
   const ffi::AnyView value = next(name);
-  if (value.type_index() != kTVMFFIBool) fail_kind(name, value, "a bool");
+  if (value.type_index() != kTVMFFIBool) fail_kind(name, value, wanted);
   return value.cast<bool>();
 }
 
-int Arguments::integer(const char* name) {
+std::int64_t Arguments::wide_integer(const char* name) {
   const ffi::AnyView value = next(name);
-  if (value.type_index() == kTVMFFIBigInt) fail_kind(name, value, "one of 32 bits");
+  if (value.type_index() == kTVMFFIBigInt) fail_kind(name, value, "one of 64 bits");
   if (value.type_index() != kTVMFFIInt) fail_kind(name, value, "an int");
-  const auto wide = value.cast<std::int64_t>();
+  return value.cast<std::int64_t>();
+}
+
+int Arguments::integer(const char* name) {
+  if (next_is(kTVMFFIBigInt)) fail_kind(name, next(name), "one of 32 bits");
+  const std::int64_t wide = wide_integer(name);
   if (wide != static_cast<int>(wide)) {
     check_.fail(std::string(name) + " is " + std::to_string(wide) + "; it must fit in 32 bits");
   }
   return static_cast<int>(wide);
+}
+
+std::optional<int> Arguments::optional_integer(const char* name) {
+  return skip_none() ? std::nullopt : std::optional(integer(name));
 }
 
 int Arguments::optional_count(const char* name) {
@@ -149,13 +169,23 @@ int Arguments::optional_count(const char* name) {
   return count;
 }
 
-std::optional<float> Arguments::optional_real(const char* name) {
-  if (skip_none()) return std::nullopt;
+double Arguments::real(const char* name, const char* wanted) {
   const ffi::AnyView value = next(name);
   if (value.type_index() != kTVMFFIFloat && value.type_index() != kTVMFFIInt) {
-    fail_kind(name, value, "a float, or None");
+    fail_kind(name, value, wanted);
   }
-  return static_cast<float>(value.cast<double>());
+  return value.cast<double>();
+}
+
+std::optional<float> Arguments::optional_real(const char* name) {
+  if (skip_none()) return std::nullopt;
+  return static_cast<float>(real(name, "a float, or None"));
+}
+
+Scale Arguments::scale(const char* name) {
+  if (skip_none()) return {};
+  if (next_is_tensor()) return {.tensor = tensor(name)};
+  return {.value = static_cast<float>(real(name, "a float, a tensor, or None"))};
 }
 
 ffi::String Arguments::text(const char* name) {
@@ -174,10 +204,19 @@ DType Arguments::dtype(const char* name) {
                    "'; it must be a data type such as float16 or bfloat16");
 }
 
+std::optional<DType> Arguments::optional_dtype(const char* name) {
+  return skip_none() ? std::nullopt : std::optional(dtype(name));
+}
+
 Device Arguments::device(const char* name) {
   const ffi::AnyView value = next(name);
   if (value.type_index() != kTVMFFIDevice) fail_kind(name, value, "a device");
   return device_of(name, value.cast<DLDevice>());
+}
+
+DLDataType dlpack_type(DType dtype) {
+  const DTypeCode& known = *std::ranges::find(kDTypeCodes, dtype, &DTypeCode::dtype);
+  return {static_cast<std::uint8_t>(known.code), static_cast<std::uint8_t>(known.bits), 1};
 }
 
 Stream current_stream(Device device) {

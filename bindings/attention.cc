@@ -3,28 +3,21 @@
 
 #include <tvm/ffi/container/array.h>
 
+#include <map>
 #include <memory>
 #include <mutex>
+#include <string>
 
 #include "attention/checks.h"
 #include "attention/cuda.h"
 #include "export.h"
+#include "options.h"
 #include "runtime/compile.h"
+#include "spec.h"
+#include "variant.h"
 
 namespace pagewarp::bindings {
 namespace {
-
-AttentionSpec read_spec(Arguments& in) {
-  return {.device = in.device("device"),
-          .dtype = in.dtype("dtype"),
-          .query_heads = in.integer("query_heads"),
-          .kv_heads = in.integer("kv_heads"),
-          .head_dim = in.integer("head_dim"),
-          .page_size = in.optional_count("page_size"),
-          .max_requests = in.integer("max_requests"),
-          .max_query_tokens = in.integer("max_query_tokens"),
-          .max_query_len = in.optional_count("max_query_len")};
-}
 
 KvIndex read_page_lists(Arguments& in) {
   return PageLists{in.tensor("kv.indptr"), in.tensor("kv.pages"), in.tensor("kv.last_page_len")};
@@ -44,18 +37,6 @@ AttentionTensors read_tensors(Arguments& in) {
           .lse = in.optional_tensor("lse")};
 }
 
-KvLayout read_layout(Arguments& in) {
-  const ffi::String layout = in.text("layout");
-  if (layout == "NHD") return KvLayout::kNHD;
-  if (layout == "HND") return KvLayout::kHND;
-  in.check().fail("layout is '" + std::string(layout) + "'; it must be 'NHD' or 'HND'");
-}
-
-AttentionOptions read_options(Arguments& in) {
-  return {
-      .causal = in.flag("causal"), .scale = in.optional_real("scale"), .layout = read_layout(in)};
-}
-
 /// Calls run without the GIL, so the lock keeps two Python threads from corrupting one plan.
 struct SharedPlan {
   SharedPlan(const AttentionSpec& spec, const TensorView& workspace) : plan(spec, workspace) {}
@@ -69,7 +50,8 @@ ffi::Function bind_schedule(const std::shared_ptr<SharedPlan>& shared) {
   return closure("attention.schedule", [shared](Arguments& in) {
     const TensorView query_indptr = in.tensor("query_indptr");
     const KvIndex kv = ReadKv(in);
-    const ScheduleHints hints{.causal = in.flag("causal")};
+    const ScheduleHints hints{.causal = in.flag("causal"),
+                              .window_left = in.optional_integer("window_left")};
     const std::scoped_lock lock(shared->mutex);
     shared->plan.schedule(query_indptr, kv, hints, current_stream(query_indptr.device));
   });
@@ -78,9 +60,9 @@ ffi::Function bind_schedule(const std::shared_ptr<SharedPlan>& shared) {
 ffi::Function bind_run(const std::shared_ptr<SharedPlan>& shared) {
   return closure("attention.run", [shared](Arguments& in) {
     const AttentionTensors tensors = read_tensors(in);
-    const AttentionOptions options = read_options(in);
+    const RunOptions options(in);
     const std::scoped_lock lock(shared->mutex);
-    shared->plan.run(tensors, options, current_stream(tensors.q.device));
+    shared->plan.run(tensors, options.get(), current_stream(tensors.q.device));
   });
 }
 
@@ -93,12 +75,17 @@ ffi::Function bind_take_status(const std::shared_ptr<SharedPlan>& shared) {
   });
 }
 
-/// Returns the plan's methods, which own it together.
+/// Returns the plan's methods, which own it together, then the row size and type of its output.
 ffi::Array<ffi::Any> make_plan(Arguments& in) {
-  const AttentionSpec spec = read_spec(in);
+  const AttentionSpec spec = attn::check_spec(in.check(), read_spec(in));
   const auto shared = std::make_shared<SharedPlan>(spec, in.optional_tensor("workspace"));
-  return {bind_schedule<read_page_lists>(shared), bind_schedule<read_block_table>(shared),
-          bind_schedule<read_ragged>(shared), bind_run(shared), bind_take_status(shared)};
+  return {bind_schedule<read_page_lists>(shared),
+          bind_schedule<read_block_table>(shared),
+          bind_schedule<read_ragged>(shared),
+          bind_run(shared),
+          bind_take_status(shared),
+          spec.value_dim,
+          dtype_name(*spec.out_dtype)};
 }
 
 ffi::Array<ffi::Any> workspace_size(Arguments& in) {
@@ -108,15 +95,16 @@ ffi::Array<ffi::Any> workspace_size(Arguments& in) {
 
 void single(Arguments& in) {
   const AttentionTensors tensors = read_tensors(in);
-  const AttentionOptions options = read_options(in);
   const TensorView workspace = in.optional_tensor("workspace");
-  attention(tensors, options, workspace, current_stream(tensors.q.device));
+  const RunOptions options(in);
+  attention(tensors, options.get(), workspace, current_stream(tensors.q.device));
 }
 
 std::size_t single_workspace_bytes(Arguments& in) {
   const AttentionTensors tensors = read_tensors(in);
-  const AttentionOptions options = read_options(in);
-  return attention_workspace_size(attn::check_single(in.check(), tensors, options).spec).preferred;
+  const RunOptions options(in);
+  const AttentionSpec spec = attn::check_single(in.check(), tensors, options.get()).spec;
+  return attention_workspace_size(spec).preferred;
 }
 
 ffi::Array<ffi::Any> describe_kernel(const KernelSource& source) {
@@ -127,12 +115,36 @@ ffi::Array<ffi::Any> describe_kernel(const KernelSource& source) {
   return {source.entry, source.text, source.arch, source.feature_arch, compile};
 }
 
+/// Takes all the remaining arguments.
+u32 read_features(Arguments& in) {
+  static const std::map<std::string, attn::Feature> kFeatures = {
+      {"soft_cap", attn::kSoftCap},
+      {"alibi", attn::kAlibi},
+      {"rope", attn::kRope},
+      {"key_scales", attn::kKeyScales},
+      {"value_scales", attn::kValueScales},
+      {"custom_mask", attn::kCustomMask},
+      {"tree_mask", attn::kTreeMask},
+      {"item_mask", attn::kItemMask},
+      {"block_mask", attn::kBlockMask}};
+  u32 features = 0;
+  while (!in.at_end()) {
+    const std::string name = in.text("a feature");
+    const auto found = kFeatures.find(name);
+    if (found == kFeatures.end()) in.check().fail("'" + name + "' is not a feature");
+    features |= found->second;
+  }
+  return features;
+}
+
 ffi::Array<ffi::Any> kernels(Arguments& in) {
   const DeviceLimits hardware = limits_of_arch(in.integer("arch"));
   const DeviceLimits limits = apply_kernel_set(hardware, std::string(in.text("kernel_set")));
   const AttentionSpec spec = attn::check_spec(in.check(), read_spec(in));
+  const AttentionVariant* variant = read_variant(in);
+  const u32 features = read_features(in) | (variant != nullptr ? attn::kVariant : 0U);
   ffi::Array<ffi::Any> found;
-  for (const KernelSource& source : attn::kernel_sources(spec, limits)) {
+  for (const KernelSource& source : attn::kernel_sources(spec, limits, features, variant)) {
     found.push_back(describe_kernel(source));
   }
   return found;

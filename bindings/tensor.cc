@@ -1,7 +1,8 @@
-// NumPy has no bfloat16 of its own, and does not export that of ml_dtypes. It exports the bits.
+// NumPy has no bfloat16 or FP8 of its own, and does not export those of ml_dtypes, only their bits.
+#include <tvm/ffi/cast.h>
 #include <tvm/ffi/container/tensor.h>
 
-#include "arguments.h"
+#include "export.h"
 
 namespace pagewarp::bindings {
 namespace {
@@ -18,12 +19,15 @@ struct Borrow {
   static void FreeData(DLTensor* /*view*/) {}
 };
 
-ffi::Tensor view_as_bfloat16(const ffi::Tensor& bits) {
-  return ffi::Tensor::FromNDAlloc(Borrow{bits}, bits.shape(), {kDLBfloat, 16, 1}, bits.device());
+/// The new type has the size of the old one.
+ffi::Tensor view_as(Arguments& in) {
+  const auto bits = ffi::GetRef<ffi::Tensor>(&in.object<ffi::TensorObj>("bits", "a tensor"));
+  const DLDataType type = dlpack_type(in.dtype("dtype"));
+  return ffi::Tensor::FromNDAlloc(Borrow{bits}, bits.shape(), type, bits.device());
 }
 
 }  // namespace
 
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(view_as_bfloat16, view_as_bfloat16)
+PW_EXPORT(view_as, "view", view_as)
 
 }  // namespace pagewarp::bindings

@@ -13,15 +13,24 @@ from pagewarp._attention import (
     attention,
     attention_workspace_size,
 )
+from pagewarp._options import BlockMask, CustomMask, ItemMask, Positions, Rope, TreeMask
+from pagewarp._variant import Variant
 
 __version__ = "0.1.0"
 
 __all__ = [
     "AttentionPlan",
+    "BlockMask",
     "BlockTable",
+    "CustomMask",
+    "ItemMask",
     "PageLists",
+    "Positions",
     "RaggedKV",
+    "Rope",
     "Status",
+    "TreeMask",
+    "Variant",
     "WorkspaceSize",
     "__version__",
     "attention",

@@ -3,9 +3,20 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from pagewarp import _native, _tensors
+from pagewarp import _native, _spec, _tensors, _variant
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+# The options of a run that have kernels of their own.
+FEATURES = (
+    *("soft_cap", "alibi", "rope", "key_scales", "value_scales"),
+    *("custom_mask", "tree_mask", "item_mask", "block_mask"),
+)
 
 
 @dataclass(frozen=True)
@@ -27,26 +38,21 @@ class Kernel:
 def attention_kernels(
     arch: int,
     kernel_set: str | None = None,
-    *,
-    query_heads: int,
-    kv_heads: int,
-    head_dim: int,
-    dtype: object,
-    page_size: int | None = None,
-    max_requests: int = 1,
-    max_query_tokens: int,
-    max_query_len: int | None = None,
+    features: Iterable[str] = (),
+    variant: _variant.Variant | None = None,
+    **spec: Unpack[_spec.Spec],
 ) -> list[Kernel]:
     """Every kernel that such an `AttentionPlan` can launch on a GPU of this architecture.
 
-    `kernel_set` is a value of PAGEWARP_KERNELS; None takes it from the environment.
+    `kernel_set` is a value of PAGEWARP_KERNELS; None takes it from the environment. The kernels
+    are those of runs with exactly these `FEATURES` and this variant.
     """
+    operation = "attention.kernels"
     rows = _native.function("attention_kernels")(
         arch,
         os.environ.get("PAGEWARP_KERNELS", "") if kernel_set is None else kernel_set,
-        _native.device("cuda", 0),
-        _tensors.dtype_name("attention.kernels", dtype),
-        *(query_heads, kv_heads, head_dim, page_size),
-        *(max_requests, max_query_tokens, max_query_len),
+        *_spec.pack(operation, _tensors.Device("cuda", 0), spec),
+        _variant.handle(operation, variant),
+        *features,
     )
     return [Kernel(str(entry), str(text), *rest) for entry, text, *rest in rows]

@@ -22,6 +22,7 @@ class Tensor(Protocol):
 TensorT = TypeVar("TensorT", bound=Tensor)
 
 _DLPACK_CUDA = 2
+_ML_DTYPES = frozenset({"bfloat16", "float8_e4m3fn", "float8_e5m2"})
 _OUTPUTS = frozenset({"out", "lse", "workspace"})
 
 
@@ -30,7 +31,7 @@ class Device(NamedTuple):
     ordinal: int
 
 
-def dtype_name(operation: str, dtype: object) -> str:
+def dtype_name(operation: str, dtype: object, argument: str = "dtype") -> str:
     """The name of a PyTorch or NumPy data type. The native library decides whether it will do."""
     if isinstance(dtype, str):
         return dtype
@@ -43,8 +44,26 @@ def dtype_name(operation: str, dtype: object) -> str:
     ):
         return str(numpy.dtype(dtype))
     raise TypeError(
-        f"{operation}: dtype is {dtype!r}; it must be a PyTorch or NumPy data type, or its name"
+        f"{operation}: {argument} is {dtype!r}; "
+        "it must be a PyTorch or NumPy data type, or its name"
     )
+
+
+def dtype_of(tensor: Any) -> str | None:
+    """The name of the data type of a PyTorch tensor or a NumPy array, and else None."""
+    if _is_instance(tensor, "torch", "Tensor") or _is_instance(tensor, "numpy", "ndarray"):
+        return str(tensor.dtype).removeprefix("torch.")
+    return None
+
+
+def row_size(tensor: Any) -> int:
+    """The size of the last axis; 0 for what has none."""
+    if not hasattr(tensor, "shape") and hasattr(tensor, "__dlpack__"):
+        import tvm_ffi  # noqa: PLC0415
+
+        tensor = tvm_ffi.from_dlpack(tensor)
+    shape = getattr(tensor, "shape", ())
+    return int(shape[-1]) if shape else 0
 
 
 def parse_device(operation: str, device: object, workspace: object = None) -> Device:
@@ -92,13 +111,15 @@ def new_workspace(operation: str, size_bytes: int, device: Device) -> Tensor:
     )
 
 
-def new_out(operation: str, q: Any) -> Any:
-    """An uninitialised contiguous tensor like `q`."""
+def new_out(operation: str, q: Any, value_dim: int, dtype: str) -> Any:
+    """An uninitialised contiguous tensor with one row of `value_dim` for each row of `q`."""
     if _is_instance(q, "torch", "Tensor"):
-        torch = sys.modules["torch"]
         _require_dense(operation, q)
-        return torch.empty_like(q, memory_format=torch.contiguous_format)
-    return _numpy_for(operation, q, "out").empty(q.shape, q.dtype)
+        return q.new_empty(*q.shape[:-1], value_dim, dtype=getattr(sys.modules["torch"], dtype))
+    numpy = _numpy_for(operation, q, "out")
+    if dtype in _ML_DTYPES and "ml_dtypes" not in sys.modules:
+        raise TypeError(f"{operation}: out_dtype is {dtype}; for NumPy, import ml_dtypes first")
+    return numpy.empty((*q.shape[:-1], value_dim), dtype)
 
 
 def new_lse(operation: str, q: Any) -> Any:
@@ -168,7 +189,7 @@ def _convert(operation: str, name: str, value: Any) -> object:
     if is_array and name in _OUTPUTS and not value.flags.writeable:
         raise ValueError(f"{operation}: {name} is read-only; it must be writable") from None
     try:
-        if is_array and (value.dtype.name == "bfloat16" or not value.flags.writeable):
+        if is_array and (value.dtype.name in _ML_DTYPES or not value.flags.writeable):
             return _import_array(value)
         tvm_ffi.from_dlpack(value)
     except Exception as error:
@@ -188,14 +209,14 @@ class _Writable:
 
 
 def _import_array(array: Any) -> object:
-    """Views a read-only or bfloat16 NumPy array as one that the FFI takes, with no copy."""
+    """Views a NumPy array that is read-only, or has a type of ml_dtypes, as the FFI needs."""
     import tvm_ffi  # noqa: PLC0415
 
     numpy = sys.modules["numpy"]
-    if array.dtype.name != "bfloat16":
+    if array.dtype.name not in _ML_DTYPES:
         return numpy.asarray(_Writable(array))
-    bits = tvm_ffi.from_dlpack(numpy.asarray(_Writable(array.view("uint16"))))
-    return _native.function("view_as_bfloat16")(bits)
+    bits = tvm_ffi.from_dlpack(numpy.asarray(_Writable(array.view(f"u{array.itemsize}"))))
+    return _native.function("view_as")(bits, array.dtype.name)
 
 
 def _is_instance(value: object, module: str, name: str) -> bool:
