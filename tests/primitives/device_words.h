@@ -2,7 +2,6 @@
 #pragma once
 
 #include <bit>
-#include <cstdlib>
 #include <memory>
 #include <vector>
 
@@ -48,14 +47,7 @@ Words words_from(int count, Make make) {
 
 inline u32 float_bits(double value) { return std::bit_cast<u32>(static_cast<float>(value)); }
 
-/// From -7 to 7, so that every product and sum in the tests is exact.
+/// From -7 to 7, which every format holds, so that all products and sums in the tests are exact.
 inline int small_integer(int index) { return static_cast<int>((scrambled(index) >> 16) % 15) - 7; }
-
-/// A small integer in a 16-bit type.
-inline u32 encode(Element type, int value) {
-  const u32 bits = float_bits(value);
-  if (type == Element::kBF16 || value == 0) return bits >> 16;
-  return (value < 0 ? 0x8000 : 0) | ((float_bits(std::abs(value)) >> 13) - ((127 - 15) << 10));
-}
 
 }  // namespace pagewarp::test

@@ -3,11 +3,13 @@
 
 #include <gtest/gtest.h>
 
+#include <climits>
 #include <string>
 
 #include "core/environment.h"
 #include "kernels/args.h"
 #include "primitives/device_words.h"
+#include "primitives/formats.h"
 #include "runtime/setup_error.h"
 
 namespace pagewarp::test {
@@ -20,8 +22,8 @@ struct Entry {
   const char* program;
   int threads;
 
-  [[nodiscard]] KernelSource source(int arch) const {
-    return {name, program, arch, arch, threads, kSharedBytes};
+  [[nodiscard]] KernelSource source(int arch, int newest_features = INT_MAX) const {
+    return {name, program, arch, lesser(arch, newest_features), threads, kSharedBytes};
   }
 };
 
@@ -35,20 +37,30 @@ Words rows_from(int rows, Make make) {
 inline u32 scrambled_at(int row, int thread) { return scrambled((row * kThreads) + thread); }
 inline Words scrambled_rows(int rows) { return rows_from(rows, scrambled_at); }
 
-inline testing::AssertionResult same_words(const Words& actual, const Words& expected) {
-  if (expected.empty() || actual.size() != expected.size())
-    return testing::AssertionFailure() << "the sizes are wrong";
-  constexpr int kShown = 8;
-  int wrong = 0;
-  testing::Message first;
-  for (std::size_t i = 0; i < actual.size(); ++i) {
-    if (actual[i] == expected[i] || ++wrong > kShown) continue;
-    first << "\n  row " << std::dec << i / kThreads << ", thread " << i % kThreads << ": 0x"
-          << std::hex << actual[i] << ", not 0x" << expected[i];
+class Differences {
+ public:
+  /// Counts one, and says whether it is among the few to describe in `shown`.
+  bool add() { return ++count_ <= 8; }
+
+  [[nodiscard]] testing::AssertionResult out_of(std::size_t words) const {
+    if (count_ == 0 && words > 0) return testing::AssertionSuccess();
+    return testing::AssertionFailure() << count_ << " of " << words << " words are wrong" << shown;
   }
-  if (wrong == 0) return testing::AssertionSuccess();
-  return testing::AssertionFailure()
-         << wrong << " of " << actual.size() << " words differ" << first;
+
+  testing::Message shown;
+
+ private:
+  int count_ = 0;
+};
+
+inline testing::AssertionResult same_words(const Words& actual, const Words& expected) {
+  Differences differences;
+  for (std::size_t i = 0; i < expected.size(); ++i) {
+    if (actual.at(i) == expected[i] || !differences.add()) continue;
+    differences.shown << "\n  row " << std::dec << i / kThreads << ", thread " << i % kThreads
+                      << ": 0x" << std::hex << actual[i] << ", not 0x" << expected[i];
+  }
+  return differences.out_of(expected.size());
 }
 
 class PrimitiveTest : public testing::Test {
@@ -70,22 +82,30 @@ class PrimitiveTest : public testing::Test {
     u32 initial_word = kUnwritten;
   };
 
-  [[nodiscard]] testing::AssertionResult run(const Entry& entry, Args args, const Words& in,
+  void limit_features_to(int arch) { newest_features_ = arch; }
+
+  [[nodiscard]] testing::AssertionResult run(const Entry& entry, const Args& args, const Words& in,
                                              const Words& expected, Grid grid) const {
-    const KernelSource source = entry.source(device().limits().arch);
+    return same_words(output_of(entry, args, in, expected.size(), grid), expected);
+  }
+
+  [[nodiscard]] Words output_of(const Entry& entry, Args args, const Words& in,
+                                std::size_t out_words, Grid grid) const {
+    const KernelSource source = entry.source(device().limits().arch, newest_features_);
     const Kernel kernel = device().load({&source, 1})[0];
     const DeviceWords input(device(), in);
-    const DeviceWords output(device(), Words(expected.size(), grid.initial_word));
+    const DeviceWords output(device(), Words(out_words, grid.initial_word));
     args.in = input.data();
     args.out = output.data();
     args.in_words = static_cast<int>(in.size());
-    args.out_words = static_cast<int>(expected.size());
+    args.out_words = static_cast<int>(out_words);
     for (int i = 0; i < grid.launches; ++i) device().launch(kernel, grid.blocks, &args, nullptr);
-    return same_words(output.read(), expected);
+    return output.read();
   }
 
  private:
   CudaDevice* device_ = nullptr;
+  int newest_features_ = INT_MAX;
 };
 
 /// What the consumers of a handover write: the rows of the threads 64 below them.
@@ -110,11 +130,16 @@ inline int fragment_column(int thread, int i) {
 inline int a_value(int m, int k) { return small_integer((m * 256) + k); }
 inline int b_value(int n, int k) { return small_integer(100000 + (n * 256) + k); }
 
-/// Register `r` of A for the 16 values of K from `first_k`.
-inline u32 a_register(Element type, int thread, int r, int first_k) {
-  const int m = fragment_row(thread, r % 2);
-  const int k = first_k + (8 * (r / 2)) + (2 * (thread % 4));
-  return encode(type, a_value(m, k)) | encode(type, a_value(m, k + 1)) << 16;
+/// Register `r` of A for the `step`th 32 bytes of K.
+inline u32 a_register(const Format& format, int thread, int r, int step) {
+  const int bytes = element_bytes(format.type);
+  const int first_byte = (32 * step) + (16 * (r / 2)) + (4 * (thread % 4));
+  u32 word = 0;
+  for (int byte = 0; byte < 4; byte += bytes) {
+    word |= format.code(a_value(fragment_row(thread, r % 2), (first_byte + byte) / bytes))
+            << (8 * byte);
+  }
+  return word;
 }
 
 /// What accumulator register `i` gains from these values of K.

@@ -1,4 +1,5 @@
 #include <array>
+#include <span>
 #include <utility>
 
 #include "primitives/programs.h"
@@ -6,9 +7,11 @@
 namespace pagewarp::test {
 namespace {
 
-constexpr int kDepth = 16 * kWgmmaSteps;
-constexpr int kABytes = 64 * kDepth * 2;
+constexpr int kDepthBytes = 32 * kWgmmaSteps;
+constexpr int kABytes = 64 * kDepthBytes;
 constexpr int kNoSwizzle = 16;
+
+using Formats = std::span<const Format>;
 
 class Hopper : public PrimitiveTest {
  protected:
@@ -24,7 +27,7 @@ class Hopper : public PrimitiveTest {
   }
 
   void expect_box(std::array<int, 4> at, int target_offset, int element_bytes) const;
-  void expect_product(Case which, int n, int span_bytes) const;
+  void expect_product(Case which, int n, int span_bytes, Formats formats = kWideFormats) const;
 };
 
 TEST_F(Hopper, MbarrierPhases) {
@@ -67,6 +70,7 @@ void Hopper::expect_box(std::array<int, 4> at, int target_offset, int element_by
 
 TEST_F(Hopper, TmaSwizzles) { expect_box({8, 3, 1, 1}, 1024, 2); }
 TEST_F(Hopper, TmaOfBytes) { expect_box({32, 3, 1, 1}, 0, 1); }
+TEST_F(Hopper, TmaOfBytesGivesZerosPastTheEnds) { expect_box({128, 7, 2, 0}, 0, 1); }
 TEST_F(Hopper, TmaSwizzlesByAddressNotByRowOfTheBox) { expect_box({0, 0, 0, 0}, 384, 2); }
 TEST_F(Hopper, TmaGivesZerosPastTheEnds) { expect_box({64, 7, 2, 0}, 0, 2); }
 TEST_F(Hopper, TmaGivesZerosBeforeTheStarts) { expect_box({-16, -3, -1, 1}, 0, 2); }
@@ -80,20 +84,20 @@ struct Panels {
 
   [[nodiscard]] int panel_bytes() const { return lines * span_bytes; }
 
-  [[nodiscard]] int unswizzled(int line, int element) const {
-    return start + (2 * element / span_bytes * panel_bytes()) + (line * span_bytes) +
-           (2 * element % span_bytes);
+  [[nodiscard]] int unswizzled(int line, int byte) const {
+    return start + (byte / span_bytes * panel_bytes()) + (line * span_bytes) + (byte % span_bytes);
   }
 
-  void put(Words& image, int line, int element, u32 bits) const {
+  void put(Words& image, int line, int byte_in_line, u32 bits) const {
     const int lines_per_step = 128 / span_bytes;
-    const int byte = unswizzled(line, element) ^ (16 * (line / lines_per_step % (span_bytes / 16)));
+    const int byte =
+        unswizzled(line, byte_in_line) ^ (16 * (line / lines_per_step % (span_bytes / 16)));
     image[byte / 4] |= bits << (8 * (byte % 4));
   }
 
   [[nodiscard]] u64 descriptor(int step, bool k_major) const {
     const u64 mode = span_bytes == 128 ? 1 : span_bytes == 64 ? 2 : span_bytes == 32 ? 3 : 0;
-    const u64 address = k_major ? unswizzled(0, 16 * step) : unswizzled(16 * step, 0);
+    const u64 address = k_major ? unswizzled(0, 32 * step) : unswizzled(16 * step, 0);
     u64 leading = k_major && mode != 0 ? 16 : panel_bytes();
     u64 stride = u64{8} * span_bytes;
     if (!k_major && mode == 0) std::swap(leading, stride);
@@ -107,23 +111,25 @@ struct Operands {
 };
 
 /// A fills the start of shared memory, as a matrix or as rows of registers, and B follows.
-Operands lay_out(Case which, Element type, int n, int span_bytes) {
+Operands lay_out(Case which, const Format& format, int n, int span_bytes) {
+  const int bytes = element_bytes(format.type);
+  const int depth = kDepthBytes / bytes;
   const bool in_registers = which == Case::kWgmmaRegisters || which == Case::kWgmmaWidest;
   const bool k_major = which != Case::kWgmmaRegisters && which != Case::kWgmmaTransposed;
   const Panels a{0, 64, span_bytes};
-  const Panels b{kABytes, k_major ? n : kDepth, span_bytes};
-  Operands operands{{.which = which, .type = type}};
+  const Panels b{kABytes, k_major ? n : depth, span_bytes};
+  Operands operands{{.which = which, .type = format.type}};
   if (in_registers) {
     operands.image = rows_from(4 * kWgmmaSteps, [&](int row, int thread) {
-      return a_register(type, thread, row % 4, 16 * (row / 4));
+      return a_register(format, thread, row % 4, row / 4);
     });
   }
-  operands.image.resize((kABytes + (2 * n * kDepth)) / 4);
-  for (int k = 0; k < kDepth; ++k) {
+  operands.image.resize((kABytes + (n * kDepthBytes)) / 4);
+  for (int k = 0; k < depth; ++k) {
     for (int m = 0; m < 64 && !in_registers; ++m)
-      a.put(operands.image, m, k, encode(type, a_value(m, k)));
+      a.put(operands.image, m, bytes * k, format.code(a_value(m, k)));
     for (int i = 0; i < n; ++i)
-      b.put(operands.image, k_major ? i : k, k_major ? k : i, encode(type, b_value(i, k)));
+      b.put(operands.image, k_major ? i : k, bytes * (k_major ? k : i), format.code(b_value(i, k)));
   }
   for (int step = 0; step < kWgmmaSteps; ++step) {
     operands.args.a_descriptors[step] = a.descriptor(step, true);
@@ -132,12 +138,13 @@ Operands lay_out(Case which, Element type, int n, int span_bytes) {
   return operands;
 }
 
-void Hopper::expect_product(Case which, int n, int span_bytes) const {
+void Hopper::expect_product(Case which, int n, int span_bytes, Formats formats) const {
+  const int depth = kDepthBytes / element_bytes(formats[0].type);
   const Words expected = rows_from(
-      n / 2, [](int i, int thread) { return float_bits(product_at(thread, i, 0, kDepth)); });
-  for (const Element type : {Element::kF16, Element::kBF16}) {
-    const auto [args, image] = lay_out(which, type, n, span_bytes);
-    EXPECT_TRUE(gives(args, image, expected)) << (type == Element::kF16 ? "f16" : "bf16");
+      n / 2, [&](int i, int thread) { return float_bits(product_at(thread, i, 0, depth)); });
+  for (const Format& format : formats) {
+    const auto [args, image] = lay_out(which, format, n, span_bytes);
+    EXPECT_TRUE(gives(args, image, expected)) << format.name;
   }
 }
 
@@ -152,11 +159,17 @@ TEST_F(Hopper, WgmmaNMajorUnswizzled) { expect_product(Case::kWgmmaTransposed, 1
 TEST_F(Hopper, WgmmaFromRegistersNMajor) { expect_product(Case::kWgmmaRegisters, 128, 128); }
 TEST_F(Hopper, WgmmaFromRegistersKMajorWidest) { expect_product(Case::kWgmmaWidest, 256, 128); }
 
+TEST_F(Hopper, WgmmaOfFp8Swizzle128) { expect_product(Case::kWgmmaShared, 48, 128, kFp8Formats); }
+TEST_F(Hopper, WgmmaOfFp8Swizzle64) { expect_product(Case::kWgmmaShared, 48, 64, kFp8Formats); }
+TEST_F(Hopper, WgmmaOfFp8FromRegisters) {
+  expect_product(Case::kWgmmaWidest, 256, 128, kFp8Formats);
+}
+
 TEST_F(Hopper, WgmmaGroupsFinishInOrder) {
   const Words expected = rows_from(16, [](int row, int thread) {
     return float_bits(product_at(thread, row % 8, 16 * (row / 8), 16));
   });
-  const auto [args, image] = lay_out(Case::kWgmmaGroups, Element::kBF16, 16, 128);
+  const auto [args, image] = lay_out(Case::kWgmmaGroups, kBF16, 16, 128);
   EXPECT_TRUE(gives(args, image, expected));
 }
 

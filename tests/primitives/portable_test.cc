@@ -1,13 +1,9 @@
 #include <array>
-#include <limits>
 
 #include "primitives/programs.h"
 
 namespace pagewarp::test {
 namespace {
-
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-constexpr double kNan = std::numeric_limits<double>::quiet_NaN();
 
 class Portable : public PrimitiveTest {
  protected:
@@ -52,6 +48,15 @@ TEST_F(Portable, Vote) {
   const Words expected =
       words_from(kThreads, [](int thread) { return thread < 32 || thread >= 96; });
   EXPECT_TRUE(gives({.which = Case::kVote}, in, expected));
+}
+
+TEST_F(Portable, FirstLane) {
+  const Words in = words_from(kThreads, [](int thread) {
+    return thread < 32 || thread == 63 || (thread > 100 && thread % 2 == 1);
+  });
+  const Words expected =
+      words_from(kThreads, [](int thread) { return std::array{0, 31, -1, 5}[thread / 32]; });
+  EXPECT_TRUE(gives({.which = Case::kFirstLane}, in, expected));
 }
 
 TEST_F(Portable, SyncWarp) {
@@ -125,21 +130,6 @@ TEST_F(Portable, FmaRoundsOnceAndMaxPassesOverNan) {
       gives({.which = Case::kArithmetic}, float_rows(examples, 0, 5), float_rows(examples, 5, 2)));
 }
 
-TEST_F(Portable, SpecialFunctionsAreExactAtPowersOfTwoAndFlushSubnormals) {
-  // x, y, z; exp2(x), log2(y), 1 / z
-  const std::vector<std::array<double, 6>> examples{
-      {0, 1, 1, 1, 0, 1},
-      {5, 1024, -8, 32, 10, -0.125},
-      {-20, 0.125, 0x1p-30, 0x1p-20, -3, 0x1p30},
-      {-kInfinity, 0, 0, 0, -kInfinity, kInfinity},
-      {kInfinity, kInfinity, kInfinity, kInfinity, kInfinity, 0},
-      {-130, 0x1p-130, 0x1p-127, 0, -kInfinity, kInfinity},
-      {128, 2, 0x1p127, kInfinity, 1, 0},
-  };
-  EXPECT_TRUE(gives({.which = Case::kSpecialFunctions}, float_rows(examples, 0, 3),
-                    float_rows(examples, 3, 3)));
-}
-
 struct Rounding {
   double value;
   u32 f16;
@@ -185,6 +175,15 @@ TEST_F(Portable, CopyAsyncWithGroupsAndZeroFill) {
   EXPECT_TRUE(gives({.which = Case::kCopyAsync}, scrambled_rows(8), expected));
 }
 
+TEST_F(Portable, CopyAsyncOfEightBytesLeavesTheOtherEight) {
+  const Words expected = words_from(4 * kThreads, [](int i) {
+    const int thread = i / 4;
+    if (i / 2 % 2 == thread % 2) return scrambled(i);
+    return thread % 3 == 0 ? 0 : scrambled(i ^ 2);
+  });
+  EXPECT_TRUE(gives({.which = Case::kCopyAsyncHalf}, scrambled_rows(4), expected));
+}
+
 TEST_F(Portable, LoadMatrices) {
   const Words expected = rows_from(8, [](int row, int thread) {
     const auto element = [&](int r, int c) {
@@ -204,15 +203,15 @@ TEST_F(Portable, Mma) {
   const Words expected = rows_from(4, [&](int i, int thread) {
     return float_bits(initial(i, thread) + product_at(thread, i, 0, 16));
   });
-  for (const Element type : {Element::kF16, Element::kBF16}) {
+  for (const Format& format : kWideFormats) {
     const Words in = rows_from(10, [&](int row, int thread) {
-      if (row < 4) return a_register(type, thread, row, 0);
+      if (row < 4) return a_register(format, thread, row, 0);
       if (row >= 6) return float_bits(initial(row - 6, thread));
       const int n = thread % 32 / 4;
       const int k = (8 * (row - 4)) + (2 * (thread % 4));
-      return encode(type, b_value(n, k)) | encode(type, b_value(n, k + 1)) << 16;
+      return format.code(b_value(n, k)) | format.code(b_value(n, k + 1)) << 16;
     });
-    EXPECT_TRUE(gives({.which = Case::kMma, .type = type}, in, expected));
+    EXPECT_TRUE(gives({.which = Case::kMma, .type = format.type}, in, expected)) << format.name;
   }
 }
 

@@ -13,6 +13,11 @@ inline constexpr const char* kHopperProgram =
 #include "hopper_program.inc"
     ;
 
+inline constexpr const char* kNumberProgram =
+#include "number_program.inc"
+    ;
+
+inline constexpr Entry kNumberCases{"number_cases", kNumberProgram, kThreads};
 inline constexpr Entry kPortableCases{"portable_cases", kPortableProgram, kThreads};
 inline constexpr Entry kHopperCases{"hopper_cases", kHopperProgram, kThreads};
 inline constexpr Entry kMoveRegisters{"move_registers", kHopperProgram, kRegisterThreads};

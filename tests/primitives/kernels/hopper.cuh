@@ -114,8 +114,14 @@ PW_INLINE void multiply(const Args& args) {
   fill_shared(args);
   if (args.type == Element::kF16) {
     multiply_as<Element::kF16, kN, kRegisters, kTransposeB>(args);
-  } else {
+  } else if (args.type == Element::kBF16) {
     multiply_as<Element::kBF16, kN, kRegisters, kTransposeB>(args);
+  } else if constexpr (!kTransposeB) {
+    if (args.type == Element::kE4M3) {
+      multiply_as<Element::kE4M3, kN, kRegisters, false>(args);
+    } else {
+      multiply_as<Element::kE5M2, kN, kRegisters, false>(args);
+    }
   }
 }
 

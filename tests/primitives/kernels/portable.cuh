@@ -36,6 +36,8 @@ class Thread {
 
   PW_INLINE void vote() const { put(0, ptx::any_lane(get(0) != 0) ? 1 : 0); }
 
+  PW_INLINE void first_lane() const { put(0, ptx::first_lane(get(0) != 0)); }
+
   PW_INLINE void sync_warp() const {
     ptx::store_shared(slot(index_), get(0));
     ptx::sync_warp();
@@ -115,12 +117,6 @@ class Thread {
     put(1, ptx::bits_of(ptx::max(number(3), number(4))));
   }
 
-  PW_INLINE void special_functions() const {
-    put(0, ptx::bits_of(ptx::exp2(number(0))));
-    put(1, ptx::bits_of(ptx::log2(number(1))));
-    put(2, ptx::bits_of(ptx::reciprocal(number(2))));
-  }
-
   PW_INLINE void pack() const {
     put(0, args_.type == Element::kF16 ? ptx::pack<Element::kF16>(number(0), number(1))
                                        : ptx::pack<Element::kBF16>(number(0), number(1)));
@@ -140,6 +136,20 @@ class Thread {
     put_chunk(index_, ptx::load_shared<Words>(chunk(index_)));
     ptx::wait_copies<0>();
     put_chunk(second, ptx::load_shared<Words>(chunk(second)));
+  }
+
+  /// The lower half of each chunk of the input replaces the upper half, and the other way round in
+  /// odd threads. Every third thread copies zeros.
+  PW_INLINE void copy_async_half() const {
+    const int half = index_ % 2;
+    const bool valid = index_ % 3 != 0;
+    ptx::store_shared(chunk(index_), ptx::load_global(in_chunk(index_)));
+    ptx::sync_block();
+    ptx::copy_async_half(chunk(index_) + (8 * (1 - half)),
+                         valid ? args_.in + (4 * index_) + (2 * half) : nullptr, valid);
+    ptx::commit_copies();
+    ptx::wait_copies<0>();
+    put_chunk(index_, ptx::load_shared<Words>(chunk(index_)));
   }
 
   PW_INLINE void load_matrices() const {
@@ -199,6 +209,7 @@ PW_KERNEL(portable_cases, kThreads, 1, Args) {
     case Case::kShuffles: return thread.shuffles();
     case Case::kWideShuffle: return thread.wide_shuffle();
     case Case::kVote: return thread.vote();
+    case Case::kFirstLane: return thread.first_lane();
     case Case::kSyncWarp: return thread.sync_warp();
     case Case::kSyncBlock: return thread.sync_block(kThreads);
     case Case::kSyncAfterExit: return thread.sync_block(64);
@@ -209,9 +220,9 @@ PW_KERNEL(portable_cases, kThreads, 1, Args) {
     case Case::kLastBlockSums: return thread.last_block_sums();
     case Case::kAddToPrevious: return thread.add_to_previous();
     case Case::kArithmetic: return thread.arithmetic();
-    case Case::kSpecialFunctions: return thread.special_functions();
     case Case::kPack: return thread.pack();
     case Case::kCopyAsync: return thread.copy_async();
+    case Case::kCopyAsyncHalf: return thread.copy_async_half();
     case Case::kLoadMatrices: return thread.load_matrices();
     case Case::kMma: return thread.mma();
     default: return;
