@@ -46,8 +46,7 @@ int operand_registers(const KernelConfig& config) {
 KernelChoice choose_wide_hopper(const AttentionSpec& spec, const DeviceLimits& limits,
                                 u32 features) {
   // The rest of a thread's 224 go to addresses, the softmax, and whatever the features keep.
-  const int spare_registers =
-      (features & (kAlibi | kAnyMask | kVariant) & ~kTreeMask) != 0 ? 176 : 192;
+  const int spare_registers = (features & (kAlibi | kAnyMask | kVariant)) != 0 ? 176 : 192;
   KernelConfig config = base_config(KernelKind::kWideHopper, spec, features);
   config.math_warps = 8;
   config.kv_stages = 2;

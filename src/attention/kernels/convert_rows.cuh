@@ -16,45 +16,54 @@
 
 namespace pagewarp::attn {
 
-/// This lane's row among the eight of a tile that start at `first_row`.
+/// Rows of a tile, of which this lane has every eighth from `first_row + lane % 8`. An access is
+/// `rows` (a multiple of 8) below that one, at byte `lane_byte + byte`. The two share no bit, so
+/// constant offsets cost at most an xor.
 template <class AnyTile>
-class TileRow {
+class TileRows {
  public:
-  PW_INLINE TileRow(AnyTile tile, int first_row)
-      : start_(tile.base + ((first_row + (lane_index() & 7)) * 128)) {}
+  PW_INLINE TileRows(AnyTile tile, int first_row)
+      : first_(tile.base + (first_row * 128) + ((lane_index() & 7) * (128 + 16))) {}
 
   template <class T>
-  [[nodiscard]] PW_INLINE T load(int byte) const {
-    return ptx::load_shared<T>(address(byte));
+  [[nodiscard]] PW_INLINE T load(int rows, int lane_byte, int byte) const {
+    return ptx::load_shared<T>(address(rows, lane_byte, byte));
   }
 
   template <class T>
-  PW_INLINE void store(int byte, T value) const {
-    ptx::store_shared(address(byte), value);
+  PW_INLINE void store(int rows, int lane_byte, int byte, T value) const {
+    ptx::store_shared(address(rows, lane_byte, byte), value);
   }
 
  private:
-  [[nodiscard]] PW_INLINE ptx::SharedAddress address(int byte) const {
-    return start_ + ((byte >> 7) * AnyTile::kPanelBytes) +
-           ((byte & 127) ^ ((lane_index() & 7) << 4));
+  [[nodiscard]] PW_INLINE ptx::SharedAddress address(int rows, int lane_byte, int byte) const {
+    return (first_ ^ lane_byte ^ (byte & 127)) +
+           (((byte >> 7) * AnyTile::kPanelBytes) + (rows * 128));
   }
 
-  ptx::SharedAddress start_;
+  ptx::SharedAddress first_;
 };
 
-/// This lane's row among the eight in global memory that the lanes from `first_lane` point at.
-class GlobalRow {
+/// The same for rows in global memory. Lane i points at row i, or holds null for zeros.
+class GlobalRows {
  public:
-  PW_INLINE GlobalRow(const u8* lane_source, int first_lane)
-      : start_(ptx::shuffle(reinterpret_cast<u64>(lane_source), first_lane + (lane_index() & 7))) {}
+  explicit PW_INLINE GlobalRows(const u8* lane_source) {
+    PW_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      rows_[i] = ptx::shuffle(reinterpret_cast<u64>(lane_source), (8 * i) + (lane_index() & 7));
+    }
+  }
 
   template <class T>
-  [[nodiscard]] PW_INLINE T load(int byte) const {
-    return start_ == 0 ? T{} : ptx::load_global(reinterpret_cast<const T*>(start_ + byte));
+  [[nodiscard]] PW_INLINE T load(int rows, int lane_byte, int byte) const {
+    u64 row = rows_[0];
+    PW_UNROLL
+    for (int i = 1; i < 4; ++i) row = rows == 8 * i ? rows_[i] : row;
+    return row == 0 ? T{} : ptx::load_global(reinterpret_cast<const T*>(row + lane_byte + byte));
   }
 
  private:
-  u64 start_;
+  u64 rows_[4];
 };
 
 /// What lane i knows about row i of those being converted.
@@ -66,26 +75,27 @@ struct RowFacts {
 template <class AnySide>
 class Converter {
  public:
-  /// Converts `kCount` rows (at most 32) into the tile. `source(i)` is a TileRow or GlobalRow for
-  /// the rows from the i-th on. Rows are padded with zeros to a multiple of 16 elements.
+  /// Converts `kCount` rows (at most 32) into the tile. `source` is TileRows or GlobalRows.
+  /// Rows are padded with zeros to a multiple of 16 elements.
   template <int kCount, class Source, class AnyTile>
   static PW_INLINE void run(const Problem& problem, Source source, RowFacts facts, AnyTile tile,
                             int first_row) {
     static_assert(kCount % 8 == 0 && kCount <= 32);
+    const TileRows target(tile, first_row);
     if constexpr (AnySide::kRotated) {
       PW_NO_UNROLL
       for (int i = 0; i < kCount; i += 8) {
         const int position = ptx::shuffle(facts.position, i + (lane_index() & 7));
-        rotate(problem.rope, source(i), scale_of(facts, i), position, TileRow(tile, first_row + i));
+        rotate(problem.rope, source, target, i, scale_of(facts, i), position);
       }
     } else {
       // The compiler cannot move a load past a store, so each group is read a turn ahead.
-      Units units = read(source(0));
+      Units units = read(source, 0);
       PW_UNROLL
       for (int i = 0; i < kCount; i += 8) {
         const Units current = units;
-        if (i + 8 < kCount) units = read(source(i + 8));
-        write(current, scale_of(facts, i), TileRow(tile, first_row + i));
+        if (i + 8 < kCount) units = read(source, i + 8);
+        write(target, i, current, scale_of(facts, i));
       }
     }
   }
@@ -102,29 +112,33 @@ class Converter {
     Stored<kFrom, 8> at[kLaneUnits];
   };
 
-  static PW_INLINE int unit_of(int j) { return (4 * j) + (lane_index() >> 3); }
+  static constexpr int kUnitBytes = 8 * element_bytes(kFrom);
+
+  /// Which of the four lanes of a row this is.
+  static PW_INLINE int part() { return lane_index() >> 3; }
 
   static PW_INLINE float scale_of(RowFacts facts, int first_lane) {
     return AnySide::kScaled ? ptx::shuffle(facts.scale, first_lane + (lane_index() & 7)) : 1.0F;
   }
 
-  template <class Row>
-  static PW_INLINE Units read(Row row) {
+  template <class Source>
+  static PW_INLINE Units read(const Source& source, int rows) {
     Units units{};
     PW_UNROLL
     for (int j = 0; j < kLaneUnits; ++j) {
-      if (unit_of(j) >= kUnits) break;
-      units.at[j] = row.template load<Stored<kFrom, 8>>(unit_of(j) * 8 * element_bytes(kFrom));
+      if ((4 * j) + part() >= kUnits) break;
+      units.at[j] =
+          source.template load<Stored<kFrom, 8>>(rows, part() * kUnitBytes, 4 * j * kUnitBytes);
     }
     return units;
   }
 
-  template <class Row>
-  static PW_INLINE void write(const Units& units, float scale, Row row) {
+  template <class Target>
+  static PW_INLINE void write(const Target& target, int rows, const Units& units, float scale) {
     PW_UNROLL
     for (int j = 0; j < kLaneUnits; ++j) {
-      if (unit_of(j) >= kPaddedUnits) break;
-      row.store(unit_of(j) * 16, convert(units.at[j], scale));
+      if ((4 * j) + part() >= kPaddedUnits) break;
+      target.store(rows, part() * 16, 4 * j * 16, convert(units.at[j], scale));
     }
   }
 
@@ -142,17 +156,20 @@ class Converter {
   }
 
   /// A lane takes four elements of the row's first half, and their partners in the second.
-  template <class From, class To>
-  static PW_INLINE void rotate(const RopeTurns& rope, From from, float scale, int position, To to) {
+  template <class Source, class Target>
+  static PW_INLINE void rotate(const RopeTurns& rope, const Source& from, const Target& to,
+                               int rows, float scale, int position) {
     constexpr float kRadiansPerUnit = 6.283185307F / 4294967296.0F;
     constexpr int kHalf = AnySide::kDim / 2;
     PW_NO_UNROLL
-    for (int first = 4 * unit_of(0); first < kHalf; first += 16) {
+    for (int first = 4 * part(); first < kHalf; first += 16) {
       float low[4];
       float high[4];
-      to_floats<kFrom>(from.template load<Stored<kFrom, 4>>(first * element_bytes(kFrom)), low);
-      to_floats<kFrom>(from.template load<Stored<kFrom, 4>>((kHalf + first) * element_bytes(kFrom)),
-                       high);
+      to_floats<kFrom>(from.template load<Stored<kFrom, 4>>(rows, 0, first * element_bytes(kFrom)),
+                       low);
+      to_floats<kFrom>(
+          from.template load<Stored<kFrom, 4>>(rows, 0, (kHalf + first) * element_bytes(kFrom)),
+          high);
       PW_UNROLL
       for (int i = 0; i < 4; ++i) {
         const auto phase = static_cast<int>(static_cast<u32>(position) * rope.turns[first + i]);
@@ -162,10 +179,10 @@ class Converter {
         high[i] = ptx::fma(high[i], cos, low[i] * sin);
         low[i] = turned;
       }
-      to.store(2 * first, from_floats<kTo>(low));
-      to.store(2 * (kHalf + first), from_floats<kTo>(high));
+      to.store(rows, 0, 2 * first, from_floats<kTo>(low));
+      to.store(rows, 0, 2 * (kHalf + first), from_floats<kTo>(high));
     }
-    if (kUnits < kPaddedUnits && unit_of(0) == 0) to.store(16 * kUnits, Stored<kTo, 8>{});
+    if (kUnits < kPaddedUnits && part() == 0) to.store(rows, 0, 16 * kUnits, Stored<kTo, 8>{});
   }
 };
 

@@ -71,8 +71,8 @@ class RowsInFlight {
     if constexpr (AnySide::kConverted) {
       ptx::sync_warp();
       const RowFacts facts{scale_ * AnySide::scales(problem).value, first_key + lane_index()};
-      const auto source = [&](int i) { return TileRow(landing, first_row + i); };
-      Converter<AnySide>::template run<kCount>(problem, source, facts, tile, first_row);
+      Converter<AnySide>::template run<kCount>(problem, TileRows(landing, first_row), facts, tile,
+                                               first_row);
       ptx::sync_warp();
     }
   }
@@ -93,8 +93,7 @@ PW_INLINE void copy_queries(const Problem& problem, const Task& task, int kv_hea
     if constexpr (Queries::kConverted) {
       const int position =
           task.positions.of(task.token_of(problem, row + lane_index()), LoadGlobal{});
-      const auto source = [&](int i) { return GlobalRow(query, i); };
-      Converter<Queries>::run<kRound>(problem, source, {1, position}, tile, row);
+      Converter<Queries>::run<kRound>(problem, GlobalRows(query), {1, position}, tile, row);
     } else {
       tile.template copy_rows<kRound>(row, query);
     }
