@@ -54,7 +54,11 @@ void alibi(Arguments& in, const char* name, Options& options) {
   }
 }
 
-/// None would otherwise mean no mask at all.
+template <auto Mask, auto Member>
+void mask_tensor(Arguments& in, const char* name, Options& options) {
+  turned_on(options.*Mask).*Member = in.tensor(name);
+}
+
 void tree_mask(Arguments& in, const char* name, Options& options) {
   options.tree_mask = in.tensor(name);
 }
@@ -83,12 +87,12 @@ constexpr Reader kReaders[] = {
     {"positions.first_query", position<&Positions::first_query>},
     {"positions.first_key", position<&Positions::first_key>},
     {"positions.queries", position<&Positions::queries>},
-    {"custom_mask.data", part<&Options::custom_mask, &CustomMask::data>},
+    {"custom_mask.data", mask_tensor<&Options::custom_mask, &CustomMask::data>},
     {"custom_mask.indptr", part<&Options::custom_mask, &CustomMask::indptr>},
     {"tree_mask.rows", tree_mask},
-    {"item_mask.prefix_lens", part<&Options::item_mask, &ItemMask::prefix_lens>},
-    {"item_mask.item_positions", part<&Options::item_mask, &ItemMask::item_positions>},
-    {"block_mask.blocks", part<&Options::block_mask, &BlockMask::blocks>},
+    {"item_mask.prefix_lens", mask_tensor<&Options::item_mask, &ItemMask::prefix_lens>},
+    {"item_mask.item_positions", mask_tensor<&Options::item_mask, &ItemMask::item_positions>},
+    {"block_mask.blocks", mask_tensor<&Options::block_mask, &BlockMask::blocks>},
     {"block_mask.block_queries", part<&Options::block_mask, &BlockMask::block_queries>},
     {"block_mask.block_keys", part<&Options::block_mask, &BlockMask::block_keys>},
     {"variant", variant},

@@ -16,6 +16,9 @@ if TYPE_CHECKING:
 
 _TENSORS = ("q", "k", "v", "out", "lse")
 _RUN_ARGUMENTS = (*_TENSORS, *_options.BASIC)
+# Models give these to every layer. Keeping them out of a dictionary saves a microsecond or two.
+_COMMON_OPTIONS = ("window_left", "soft_cap", "k_scale", "v_scale")
+_COMMON_NAMES = ",".join(_COMMON_OPTIONS)
 _SINGLE_ARGUMENTS = (*_TENSORS, "workspace", *_options.BASIC)
 _OUT_DTYPES = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float32")
 
@@ -225,6 +228,10 @@ class AttentionPlan:
         out: Tensor | None = None,
         lse: Tensor | None = None,
         return_lse: bool = False,
+        window_left: int | None = None,
+        soft_cap: float | None = None,
+        k_scale: float | Tensor | None = None,
+        v_scale: float | Tensor | None = None,
         **options: Any,
     ) -> Any:
         """Computes the scheduled batch. It records nothing for autograd.
@@ -265,14 +272,20 @@ class AttentionPlan:
             out = _tensors.new_out("attention.run", q, self._value_dim, self._out_dtype)
         if return_lse is not False:
             lse = _lse_to_return("attention.run", q, lse, return_lse)
-        values = (q, k, v, out, lse, causal, scale, layout)
+        values: tuple[object, ...] = (q, k, v, out, lse, causal, scale, layout)
         if options:
+            options.update(
+                window_left=window_left, soft_cap=soft_cap, k_scale=k_scale, v_scale=v_scale
+            )
             _options.call("attention.run", self._run, _RUN_ARGUMENTS, values, options)
-        else:
-            try:
-                self._run(*values)
-            except Exception as error:
-                _tensors.call_again("attention.run", self._run, _RUN_ARGUMENTS, values, error)
+            return (out, lse) if return_lse else out
+        if not (window_left is soft_cap is k_scale is v_scale is None):
+            values += (_COMMON_NAMES, window_left, soft_cap, k_scale, v_scale)
+        try:
+            self._run(*values)
+        except Exception as error:
+            names = (*_RUN_ARGUMENTS, "options", *_COMMON_OPTIONS)[: len(values)]
+            _tensors.call_again("attention.run", self._run, names, values, error)
         return (out, lse) if return_lse else out
 
     def take_status(self) -> Status:

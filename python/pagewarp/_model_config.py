@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 # Each setting's current name comes first, then those of GPT-2, Falcon, ChatGLM and MPT.
 _QUERY_HEADS = ("num_attention_heads", "n_head", "n_heads")
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_group_num")
-_HEAD_DIM = ("head_dim", "kv_channels")
+_HEAD_DIM = ("qk_head_dim", "head_dim", "kv_channels")
 _HIDDEN_SIZE = ("hidden_size", "n_embd", "d_model")
 
 
@@ -17,7 +17,9 @@ class Model(NamedTuple):
     query_heads: int
     kv_heads: int
     head_dim: int
-    dtype: str | None
+    value_dim: int | None = None
+    dtype: str | None = None
+    features: tuple[str, ...] = ()
 
 
 def read_model(path: Path) -> Model:
@@ -50,17 +52,44 @@ def _model_of(outer: object) -> Model:
         raise ValueError("it must hold a JSON object")
     nested = outer.get("text_config")
     config = nested if isinstance(nested, dict) else outer
-    if config.get("kv_lora_rank"):
-        raise ValueError("kv_lora_rank is set, and there are no kernels for latent attention")
     query_heads = _required_count(config, _QUERY_HEADS)
-    multi_query = config.get("multi_query") and not config.get("new_decoder_architecture")
     dtypes = (source.get(key) for source in (config, outer) for key in ("dtype", "torch_dtype"))
     return Model(
         query_heads=query_heads,
-        kv_heads=1 if multi_query else _count(config, _KV_HEADS) or query_heads,
-        head_dim=_count(config, _HEAD_DIM) or _required_count(config, _HIDDEN_SIZE) // query_heads,
+        kv_heads=_kv_heads(config, query_heads),
+        head_dim=_head_dim(config, query_heads),
+        value_dim=_count(config, ("v_head_dim",)),
         dtype=next((dtype for dtype in dtypes if isinstance(dtype, str)), None),
+        features=_features(config),
     )
+
+
+def _kv_heads(config: dict[str, Any], query_heads: int) -> int:
+    if config.get("kv_lora_rank"):  # A latent cache expands to one KV head for each query head.
+        return query_heads
+    if config.get("multi_query") and not config.get("new_decoder_architecture"):
+        return 1
+    return _count(config, _KV_HEADS) or query_heads
+
+
+def _head_dim(config: dict[str, Any], query_heads: int) -> int:
+    # In a model with a latent cache, `head_dim` may be only the rotated part.
+    if config.get("kv_lora_rank") or config.get("qk_nope_head_dim"):
+        parts = ("qk_nope_head_dim", "qk_rope_head_dim")
+        return sum(_required_count(config, (part,)) for part in parts)
+    return _count(config, _HEAD_DIM) or _required_count(config, _HIDDEN_SIZE) // query_heads
+
+
+def _features(config: dict[str, Any]) -> tuple[str, ...]:
+    # MPT nests its flag, and BLOOM has ALiBi without one.
+    nested = config.get("attn_config")
+    used = {
+        "soft_cap": config.get("attn_logit_softcapping"),
+        "alibi": config.get("alibi")
+        or (isinstance(nested, dict) and nested.get("alibi"))
+        or config.get("model_type") == "bloom",
+    }
+    return tuple(name for name, value in used.items() if value)
 
 
 def _count(config: dict[str, Any], keys: tuple[str, ...]) -> int | None:

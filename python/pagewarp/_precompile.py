@@ -10,17 +10,29 @@ import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
+from typing import NamedTuple
 
 from pagewarp import _native
-from pagewarp._compile import Kernel, attention_kernels
+from pagewarp._compile import FEATURES, Kernel, attention_kernels
 from pagewarp._model_config import Model, read_model, shard
 
-_DTYPES = ("bfloat16", "float16")
+_HALF_DTYPES = ("bfloat16", "float16")
+_INPUT_DTYPES = (*_HALF_DTYPES, "float8_e4m3fn", "float8_e5m2")
 _ARCH_WITHOUT_GPU = 90
 # Plans of these kinds have, between them, every kernel that any plan of the model has.
 _PAGE_SIZES = (None, 1, 16)
 _MAX_QUERY_TOKENS = 8192
 _MAX_QUERY_LENS = (1, _MAX_QUERY_TOKENS)
+
+
+class _Choices(NamedTuple):
+    """Every combination of these is compiled. A type of None is the plan's default."""
+
+    archs: Sequence[int]
+    dtypes: Sequence[str]
+    kv_dtypes: Sequence[str | None]
+    out_dtypes: Sequence[str | None]
+    feature_sets: Sequence[tuple[str, ...]]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="default: from --config, else the query heads",
     )
     add("--head-dim", type=_positive, metavar="N", help="default: from --config")
+    add("--value-dim", type=_positive, metavar="N", help="default: from --config, else --head-dim")
     add(
         "--tensor-parallel-size",
         type=_positive,
@@ -50,9 +63,25 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--dtype",
         action="append",
-        choices=_DTYPES,
-        help="repeatable (default: from --config, else both)",
+        choices=_INPUT_DTYPES,
+        help="of the queries; repeatable (default: from --config, else both 16-bit types)",
     )
+    add("--kv-dtype", action="append", choices=_INPUT_DTYPES, help="repeatable (default: --dtype)")
+    add(
+        "--out-dtype",
+        action="append",
+        choices=(*_INPUT_DTYPES, "float32"),
+        help="repeatable (default: --dtype, or bfloat16 if that is FP8)",
+    )
+    add(
+        "--features",
+        action="append",
+        type=_feature_set,
+        metavar="NAMES",
+        help=f"those that one run uses together, with commas: {', '.join(FEATURES)}; or none; "
+        "repeatable (default: from --config, else none)",
+    )
+    add("--batch-invariant", action="store_true", help="compile for batch-invariant plans")
     add(
         "--arch",
         action="append",
@@ -65,20 +94,49 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     """Compiles what the cache lacks, and prints a summary."""
     model = shard(_model_of(args), args.tensor_parallel_size)
-    dtypes = args.dtype or ([model.dtype] if model.dtype in _DTYPES else _DTYPES)
-    archs = sorted(set(args.arch or _archs_present() or [_ARCH_WITHOUT_GPU]))
-    kernels = _kernels_of(model, archs, dtypes)
+    choices = _Choices(
+        archs=sorted(set(args.arch or _archs_present() or [_ARCH_WITHOUT_GPU])),
+        dtypes=args.dtype or ([model.dtype] if model.dtype in _HALF_DTYPES else _HALF_DTYPES),
+        kv_dtypes=args.kv_dtype or [None],
+        out_dtypes=args.out_dtype or [None],
+        feature_sets=args.features or [model.features],
+    )
+    kernels = _kernels_of(model, choices, args.batch_invariant)
     directory = _native.function("describe_cache")()[0]
     if not directory:
         raise RuntimeError("there is no cache to fill; set PAGEWARP_CACHE_DIR")
     _require_writable(Path(directory))
     cached = _compile_all(kernels)
     print(
-        f"heads {model.query_heads}/{model.kv_heads}, head size {model.head_dim}, "
-        f"{' and '.join(dtypes)}, {' and '.join(f'sm_{arch}' for arch in archs)}: "
+        f"{_describe(model, choices, args.batch_invariant)}: "
         f"{len(kernels) - cached} compiled, {cached} already in {directory}"
     )
     return 0
+
+
+def _describe(model: Model, choices: _Choices, batch_invariant: bool) -> str:
+    def listed(label: str, values: Sequence[str | None]) -> str:
+        return label + " and ".join(value or "none" for value in values) if any(values) else ""
+
+    parts = (
+        f"heads {model.query_heads}/{model.kv_heads}",
+        f"head size {model.head_dim}" + (f"/{model.value_dim}" if model.value_dim else ""),
+        listed("", choices.dtypes),
+        listed("cache ", choices.kv_dtypes),
+        listed("output ", choices.out_dtypes),
+        listed("features ", ["+".join(names) for names in choices.feature_sets]),
+        "batch-invariant" if batch_invariant else "",
+        listed("", [f"sm_{arch}" for arch in choices.archs]),
+    )
+    return ", ".join(filter(None, parts))
+
+
+def _feature_set(text: str) -> tuple[str, ...]:
+    names = () if text == "none" else tuple(text.split(","))
+    for name in names:
+        if name not in FEATURES:
+            raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(FEATURES)}")
+    return names
 
 
 def _positive(text: str) -> int:
@@ -97,14 +155,14 @@ def _arch(text: str) -> int:
 def _model_of(args: argparse.Namespace) -> Model:
     given = {
         name: getattr(args, name)
-        for name in ("query_heads", "kv_heads", "head_dim")
+        for name in ("query_heads", "kv_heads", "head_dim", "value_dim")
         if getattr(args, name)
     }
     if args.config:
         return read_model(args.config)._replace(**given)
     if not (args.query_heads and args.head_dim):
         raise ValueError("give --config, or --query-heads and --head-dim")
-    return Model(args.query_heads, args.kv_heads or args.query_heads, args.head_dim, None)
+    return Model(args.query_heads, args.kv_heads or args.query_heads, args.head_dim, args.value_dim)
 
 
 def _archs_present() -> list[int]:
@@ -116,17 +174,22 @@ def _archs_present() -> list[int]:
             return archs
 
 
-def _kernels_of(model: Model, archs: Sequence[int], dtypes: Sequence[str]) -> list[Kernel]:
-    plans = itertools.product(archs, dtypes, _PAGE_SIZES, _MAX_QUERY_LENS)
+def _kernels_of(model: Model, choices: _Choices, batch_invariant: bool) -> list[Kernel]:
+    plans = itertools.product(*choices, _PAGE_SIZES, _MAX_QUERY_LENS)
     kernels = (
         kernel
-        for arch, dtype, page_size, max_query_len in plans
+        for arch, dtype, kv_dtype, out_dtype, features, page_size, max_query_len in plans
         for kernel in attention_kernels(
             arch,
+            features=features,
             query_heads=model.query_heads,
             kv_heads=model.kv_heads,
             head_dim=model.head_dim,
+            value_dim=model.value_dim,
             dtype=dtype,
+            kv_dtype=kv_dtype,
+            out_dtype=out_dtype,
+            batch_invariant=batch_invariant,
             page_size=page_size,
             max_query_tokens=_MAX_QUERY_TOKENS,
             max_query_len=max_query_len,

@@ -114,8 +114,12 @@ def new_workspace(operation: str, size_bytes: int, device: Device) -> Tensor:
 def new_out(operation: str, q: Any, value_dim: int, dtype: str) -> Any:
     """An uninitialised contiguous tensor with one row of `value_dim` for each row of `q`."""
     if _is_instance(q, "torch", "Tensor"):
+        torch = sys.modules["torch"]
         _require_dense(operation, q)
-        return q.new_empty(*q.shape[:-1], value_dim, dtype=getattr(sys.modules["torch"], dtype))
+        shape, kind = q.shape, getattr(torch, dtype)
+        if shape and shape[-1] == value_dim:  # A microsecond faster than passing a shape.
+            return torch.empty_like(q, dtype=kind, memory_format=torch.contiguous_format)
+        return q.new_empty(*shape[:-1], value_dim, dtype=kind)
     numpy = _numpy_for(operation, q, "out")
     if dtype in _ML_DTYPES and "ml_dtypes" not in sys.modules:
         raise TypeError(f"{operation}: out_dtype is {dtype}; for NumPy, import ml_dtypes first")

@@ -17,6 +17,13 @@ LLAMA = {
     "hidden_size": 4096,
     "torch_dtype": "bfloat16",
 }
+DEEPSEEK = LLAMA | {
+    "head_dim": 64,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+}
 
 
 @pytest.fixture(autouse=True)
@@ -98,6 +105,9 @@ def test_version(command):
     ("precompile --query-heads 8 --head-dim 64 --arch hopper", "'hopper' is not an architecture"),
     ("precompile --query-heads 8 --head-dim 64 --dtype float32", "invalid choice: 'float32'"),
     ("precompile --query-heads 8 --head-dim 64 --tensor-parallel-size 3", "must divide the 8"),
+    ("precompile --query-heads 8 --head-dim 64 --value-dim 260", "value_dim is 260; it must be"),
+    ("precompile --query-heads 8 --head-dim 64 --features rope,cap", "'cap' is not one of"),
+    ("precompile --query-heads 8 --head-dim 64 --kv-dtype float16", "16-bit types do not mix"),
     ("precompile --config missing.json", "missing.json cannot be read: No such file"),
 ])  # fmt: skip
 def test_bad_usage_is_one_line(command, arguments, text):
@@ -110,7 +120,7 @@ def test_bad_usage_is_one_line(command, arguments, text):
     ({"hidden_size": 4096}, "num_attention_heads is missing"),
     ({"num_attention_heads": 32}, "hidden_size is missing"),
     (LLAMA | {"head_dim": "128"}, 'head_dim is "128"; it must be a positive integer'),
-    (LLAMA | {"kv_lora_rank": 512}, "latent attention"),
+    (LLAMA | {"kv_lora_rank": 512}, "qk_nope_head_dim is missing"),
 ])  # fmt: skip
 def test_bad_config_is_one_line(command, config_file, content, text):
     assert_refused(command("precompile", "--config", config_file(content)), 2, text)
@@ -126,6 +136,16 @@ def test_bad_config_is_one_line(command, config_file, content, text):
      "heads 8/8, head size 256, float16,"),
     ({"n_head": 12, "n_embd": 768, "multi_query": True, "torch_dtype": "float32"}, "",
      "heads 12/1, head size 64, bfloat16 and float16,"),
+    (DEEPSEEK, "", "heads 32/32, head size 192/128, bfloat16, sm_"),
+    (LLAMA | {"attn_logit_softcapping": None, "alibi": False}, "",
+     "heads 32/8, head size 128, bfloat16, sm_"),
+    (LLAMA | {"attn_logit_softcapping": 50.0, "alibi": True}, "",
+     "heads 32/8, head size 128, bfloat16, features soft_cap+alibi,"),
+    (LLAMA | {"attn_config": {"alibi": True}}, "",
+     "heads 32/8, head size 128, bfloat16, features alibi,"),
+    (LLAMA | {"model_type": "bloom"}, "", "heads 32/8, head size 128, bfloat16, features alibi,"),
+    (LLAMA | {"alibi": True}, "--features none --features rope",
+     "heads 32/8, head size 128, bfloat16, features none and rope,"),
 ])  # fmt: skip
 def test_config_gives_the_shapes_of_one_rank(
     command, config_file, requested, content, flags, summary
@@ -160,6 +180,32 @@ def test_precompile_covers_every_plan_of_the_model(command, requested, query_hea
     }
     assert set(requested) == needed
     assert len(requested) == len(needed)
+
+
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_precompile_follows_the_types_and_features(command, requested, batch_invariant):
+    flags = """--query-heads 8 --head-dim 192 --value-dim 128 --dtype float16 --arch 90
+        --kv-dtype float8_e4m3fn --out-dtype float32
+        --features none --features soft_cap,key_scales"""
+    assert command("precompile", *flags.split(), *["--batch-invariant"] * batch_invariant)[0] == 0
+    assert set(requested) == {
+        kernel
+        for features in ((), ("key_scales", "soft_cap"))
+        for kernel in attention_kernels(
+            90,
+            features=features,
+            query_heads=8,
+            kv_heads=8,
+            head_dim=192,
+            value_dim=128,
+            dtype="float16",
+            kv_dtype="float8_e4m3fn",
+            out_dtype="float32",
+            max_query_tokens=999,
+            batch_invariant=batch_invariant,
+        )
+    }
+    assert len(requested) == (3 if batch_invariant else 5)
 
 
 def test_precompile_refuses_a_cache_it_cannot_write(command, cache):

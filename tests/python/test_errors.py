@@ -8,7 +8,18 @@ import pytest
 import torch
 
 import pagewarp
-from pagewarp import BlockTable, PageLists, RaggedKV
+from pagewarp import (
+    BlockMask,
+    BlockTable,
+    CustomMask,
+    ItemMask,
+    PageLists,
+    Positions,
+    RaggedKV,
+    Rope,
+    TreeMask,
+    Variant,
+)
 from pagewarp._compile import attention_kernels
 
 SPEC = {
@@ -39,6 +50,10 @@ def halves(*shape):
 
 def ints(*values):
     return torch.tensor(values, dtype=torch.int32)
+
+
+def flags(*shape):
+    return torch.ones(shape, dtype=torch.bool)
 
 
 def read_only(tensor):
@@ -74,24 +89,36 @@ def run_arguments(**changes):
 
 # ---- The closed list of specs that are refused. Every other spec compiles.
 
-HEAD_DIM_RULE = "it must be a multiple of 8 from 32 to 256"
+HEAD_DIM_RULE = "it must be a multiple of 8 from 8 to 256"
+INPUT_RULE = "it must be float16, bfloat16, float8_e4m3fn or float8_e5m2"
+OUTPUT_RULE = "it must be float16, bfloat16, float8_e4m3fn, float8_e5m2 or float32"
+MIX_RULE = "the two 16-bit types do not mix"
 # fmt: off
 REFUSED_SPECS = [
-    # Tensor cores multiply 16-bit floats at full rate, and wider types not without rounding.
-    ({"dtype": "float32"}, TypeError, "dtype is float32; it must be float16 or bfloat16"),
-    # An 8-bit type means nothing without its scale, and attention takes none.
-    ({"dtype": torch.float8_e4m3fn}, TypeError,
-     "dtype is float8_e4m3fn; it must be float16 or bfloat16"),
+    # Tensor cores multiply floats of up to 16 bits at full rate, and wider ones only by rounding.
+    ({"dtype": "float32"}, TypeError, f"dtype is float32; {INPUT_RULE}"),
+    ({"kv_dtype": torch.float32}, TypeError, f"kv_dtype is float32; {INPUT_RULE}"),
+    # Engines keep FP8, and pairs of FP4, in byte tensors, so bytes do not say what they hold.
+    ({"kv_dtype": "uint8"}, TypeError, f"kv_dtype is uint8; {INPUT_RULE}"),
+    # Both factors of a product have one type, and neither of these holds all of the other's values.
+    ({"kv_dtype": "bfloat16"}, TypeError,
+     f"kv_dtype is bfloat16, but dtype is float16; {MIX_RULE}"),
+    ({"dtype": "bfloat16", "kv_dtype": "float16"}, TypeError,
+     f"kv_dtype is float16, but dtype is bfloat16; {MIX_RULE}"),
+    # Sums are held in float32.
+    ({"out_dtype": "float64"}, TypeError, f"out_dtype is float64; {OUTPUT_RULE}"),
     # Each query head reads exactly one KV head.
     ({"query_heads": 5}, ValueError, "query_heads is 5; it must be a multiple of kv_heads=2"),
     ({"query_heads": 1}, ValueError, "query_heads is 1; it must be a multiple of kv_heads=2"),
-    # Rows are copied in pieces of 16 bytes.
+    # Rows are copied and converted eight elements at a time.
     ({"head_dim": 68}, ValueError, f"head_dim is 68; {HEAD_DIM_RULE}"),
-    # Less than 64 bytes would fill under half of the 128-byte rows of a tile.
-    ({"head_dim": 24}, ValueError, f"head_dim is 24; {HEAD_DIM_RULE}"),
+    ({"value_dim": 4}, ValueError, f"value_dim is 4; {HEAD_DIM_RULE}"),
     # A tensor-core tile is at most 256 wide, and its sums then fill half a thread's registers.
     ({"head_dim": 264}, ValueError, f"head_dim is 264; {HEAD_DIM_RULE}"),
+    ({"value_dim": 264}, ValueError, f"value_dim is 264; {HEAD_DIM_RULE}"),
     # There must be something to compute.
+    ({"head_dim": 0}, ValueError, f"head_dim is 0; {HEAD_DIM_RULE}"),
+    ({"value_dim": 0}, ValueError, "value_dim is 0; it must be positive, or None"),
     ({"query_heads": 0}, ValueError, "query_heads is 0; it must be from 1 to 4096"),
     ({"kv_heads": 0}, ValueError, "kv_heads is 0; it must be from 1 to 4096"),
     ({"page_size": 0}, ValueError, "page_size is 0; it must be positive, or None"),
@@ -125,8 +152,11 @@ def test_spec_is_refused_before_any_driver_or_compiler_is_needed(changes, kind, 
 @pytest.mark.parametrize(
     "changes",
     [
-        {"head_dim": 32},
-        {"head_dim": 256},
+        {"head_dim": 8, "value_dim": 256},
+        {"head_dim": 256, "value_dim": 8},
+        {"dtype": torch.float8_e5m2, "kv_dtype": "bfloat16", "out_dtype": "float16"},
+        {"kv_dtype": torch.float8_e4m3fn, "out_dtype": np.float32},
+        {"batch_invariant": np.True_},
         {"query_heads": 4096},
         {"page_size": 1},
         {"page_size": 2**24},
@@ -157,6 +187,10 @@ REFUSED_PLANS = [
     ({"dtype": "half"}, TypeError,
      "dtype is 'half'; it must be a data type such as float16 or bfloat16"),
     ({"dtype": 16}, TypeError, "dtype is 16; it must be a PyTorch or NumPy data type, or its name"),
+    ({"kv_dtype": 8}, TypeError,
+     "kv_dtype is 8; it must be a PyTorch or NumPy data type, or its name"),
+    ({"batch_invariant": 1}, TypeError, "batch_invariant is an int; it must be a bool"),
+    ({"heads": 4}, TypeError, "heads is not an argument that it takes"),
     ({"device": 0}, TypeError, f"device is 0; {DEVICE_RULE}"),
     ({"device": "cuda:-1"}, ValueError, f"device is 'cuda:-1'; {DEVICE_RULE}"),
     ({"device": torch.device("meta")}, ValueError, f"device is 'meta'; {DEVICE_RULE}"),
@@ -175,11 +209,22 @@ def test_plan(changes, kind, message):
         make_plan(**changes)
 
 
+def test_plan_without_a_required_argument():
+    with refused(TypeError, "attention.plan: kv_heads is missing"):
+        pagewarp.AttentionPlan(query_heads=1, head_dim=8, dtype="float16", max_query_tokens=1)
+
+
+def test_unknown_feature():
+    with refused(ValueError, "attention.kernels: 'window' is not a feature"):
+        attention_kernels(90, features=["rope", "window"], **SPEC)
+
+
 # ---- schedule
 
 INDPTR = ints(0, 1, 3)
 LISTS = PageLists(ints(0, 1, 2), ints(4, 2), ints(8, 3))
 TABLE = BlockTable(ints([4, 0], [2, 0]), ints(8, 3))
+WINDOW_RULE = "it must be 0 or more, or be left out for no window"
 REQUESTS_RULE = "it must be [requests + 1], for 0 to max_requests=2 requests"
 # fmt: off
 REFUSED_SCHEDULES = [
@@ -213,6 +258,7 @@ REFUSED_SCHEDULES = [
     ({"kv": TABLE._replace(kv_lens=TABLE.kv_lens.float())}, TypeError,
      "kv.kv_lens has dtype float32; it must be int32"),
     ({"causal": None}, TypeError, "causal is None; it must be a bool"),
+    ({"window_left": -1}, ValueError, f"window_left is -1; {WINDOW_RULE}"),
 ]
 # fmt: on
 
@@ -274,10 +320,10 @@ REFUSED_RUNS = [
     ({"k": halves(1, 8, 2, 64).expand(2**30 + 1, 8, 2, 64)}, ValueError,
      "the page count of k is 1073741825; it must be from 0 to 1073741824"),
     ({"v": halves(4, 8, 2, 64)}, ValueError,
-     "v has shape [4, 8, 2, 64]; it must be [pages=5, page_size=8, kv_heads=2, head_dim=64]"),
+     "v has shape [4, 8, 2, 64]; it must be [pages=5, page_size=8, kv_heads=2, value_dim=64]"),
     ({"v": halves(5, 8, 2, 64).float()}, TypeError, "v has dtype float32; it must be float16"),
     ({"out": halves(4, 4, 64)}, ValueError,
-     "out has shape [4, 4, 64]; it must be [tokens=3, query_heads=4, head_dim=64]"),
+     "out has shape [4, 4, 64]; it must be [tokens=3, query_heads=4, value_dim=64]"),
     ({"out": halves(3, 4, 64).float()}, TypeError, "out has dtype float32; it must be float16"),
     ({"out": halves(1, 4, 64).expand(3, 4, 64)}, ValueError,
      f"out has shape [3, 4, 64] and strides [0, 64, 1]; {OVERLAP_RULE}"),
@@ -344,16 +390,233 @@ def test_stride_of_an_axis_of_size_one_is_ignored():
     assert plan.run(halves(1, 4, 64), halves(1, 8, 2, 64), v).eq(1).all()
 
 
+def test_rows_of_an_odd_multiple_of_8_bytes_are_aligned_to_8():
+    cache = torch.zeros(9, 2, 88, dtype=torch.float8_e4m3fn)
+    q = halves(3, 4, 72)
+    assert pagewarp.attention(q, cache[..., 8:80], cache[..., :72]).eq(0).all()
+    message = "k starts 4 bytes past a multiple of 8; it must be aligned to 8 bytes"
+    with refused(ValueError, f"attention: {message}"):
+        pagewarp.attention(q, cache[..., 4:76], cache[..., :72])
+
+
+# ---- Options, for a batch of two requests
+
+Q_SCALE_RULE = "it must have one element, or be [heads=4], or be [3, 4] with that many heads or 1"
+KV_SCALE_RULE = (
+    "it must have one element, or be [heads=2], or be [5, 8, 2] with that many heads or 1"
+)
+COVER_RULE = "it must cover the batch's 2 requests"
+MASK_RULE = "it must be CustomMask, TreeMask, ItemMask or BlockMask"
+ITEMS = ItemMask(ints(1, 1), ints([0] * 8, [0] * 8))
+BLOCKS = BlockMask(flags(2, 1, 1), 8, 8)
+# fmt: off
+REFUSED_OPTIONS = [
+    ({"window": 3}, TypeError, "window is not an argument that it takes"),
+    ({"window_left": -1}, ValueError, f"window_left is -1; {WINDOW_RULE}"),
+    ({"window_left": 2.0}, TypeError, "window_left is a float; it must be an int"),
+    ({"soft_cap": 0}, ValueError, f"soft_cap is 0; {SCALE_RULE}"),
+    ({"soft_cap": 1e-39}, ValueError, "soft_cap is 1e-39; it must be at least 2^-126"),
+    ({"alibi": 0.5}, TypeError, "alibi is a float; it must be a bool, or a tensor of slopes"),
+    ({"alibi": torch.ones(2)}, ValueError,
+     "alibi_slopes has shape [2]; it must be [query_heads=4]"),
+    ({"sinks": halves(4)}, TypeError, "sinks has dtype float16; it must be float32"),
+    ({"sinks": torch.ones(8)[::2]}, ValueError,
+     "sinks has shape [4] and strides [2]; its last axis must have stride 1"),
+    ({"rope": True}, TypeError, "rope is of type bool; it must be Rope, or None"),
+    ({"rope": Rope(theta=0)}, ValueError, f"rope.theta is 0; {SCALE_RULE}"),
+    ({"rope": Rope(scale=float("inf"))}, ValueError, f"rope.scale is inf; {SCALE_RULE}"),
+    ({"rope": Rope(scale=None)}, TypeError, "rope.scale is None; it must be a float"),
+
+    ({"q_scale": 0.0}, ValueError, f"q_scale is 0; {SCALE_RULE}"),
+    ({"k_scale": -2}, ValueError, f"k_scale is -2; {SCALE_RULE}"),
+    ({"v_scale": float("nan")}, ValueError, f"v_scale is nan; {SCALE_RULE}"),
+    ({"out_scale": [1.0]}, TypeError,
+     "out_scale is a list or tuple; it must be a float, a tensor, or None"),
+    ({"k_scale": torch.ones(2).bfloat16()}, TypeError,
+     "k_scale has dtype bfloat16; it must be float32"),
+    ({"q_scale": torch.ones(3)}, ValueError, f"q_scale has shape [3]; {Q_SCALE_RULE}"),
+    ({"out_scale": torch.ones(4, 4)}, ValueError, f"out_scale has shape [4, 4]; {Q_SCALE_RULE}"),
+    ({"k_scale": torch.ones(4)}, ValueError, f"k_scale has shape [4]; {KV_SCALE_RULE}"),
+    ({"v_scale": torch.ones(5, 1, 2)}, ValueError, f"v_scale has shape [5, 1, 2]; {KV_SCALE_RULE}"),
+    ({"v_scale": torch.ones(5, 8, 2, 1)}, ValueError,
+     f"v_scale has shape [5, 8, 2, 1]; {KV_SCALE_RULE}"),
+    ({"k_scale": np.ones(2, np.float32)[::-1]}, ValueError,
+     "k_scale has shape [2] and strides [-1]; none may be negative"),
+
+    ({"positions": ints(0, 0)}, TypeError,
+     "positions is of type Tensor; it must be Positions, or None"),
+    ({"positions": Positions(first_query=ints(0, 0), queries=ints(0, 1, 2))}, ValueError,
+     "positions has both first_query and queries; it may have one of them"),
+    ({"positions": Positions(first_query=ints(0))}, ValueError,
+     f"positions.first_query has shape [1]; {COVER_RULE}"),
+    ({"positions": Positions(first_key=ints(0, 0).long())}, TypeError,
+     "positions.first_key has dtype int64; it must be int32"),
+    ({"positions": Positions(queries=ints(0, 1))}, ValueError,
+     "positions.queries has shape [2]; it must be [tokens=3]"),
+
+    ({"mask": flags(3, 8)}, TypeError, f"a mask is of type Tensor; {MASK_RULE}"),
+    ({"mask": [BLOCKS, None]}, TypeError, f"a mask is of type NoneType; {MASK_RULE}"),
+    ({"mask": [BLOCKS, ITEMS, BLOCKS]}, ValueError,
+     "mask has 2 of BlockMask; it may have one of each kind"),
+    ({"mask": CustomMask(None)}, TypeError, "custom_mask.data is None; it must be a tensor"),
+    ({"mask": CustomMask(flags(14))}, ValueError,
+     "custom_mask.indptr is not given; a batch of 2 requests needs it"),
+    ({"mask": CustomMask(flags(2, 7), INDPTR)}, ValueError,
+     "custom_mask.data has shape [2, 7]; it must be [entries]"),
+    ({"mask": CustomMask(halves(14), INDPTR)}, TypeError,
+     "custom_mask.data has dtype float16; it must be bool or uint8"),
+    ({"mask": CustomMask(flags(14), ints(0, 8))}, ValueError,
+     f"custom_mask.indptr has shape [2]; {COVER_RULE}"),
+    ({"mask": CustomMask(flags(14), INDPTR.short())}, TypeError,
+     "custom_mask.indptr has dtype int16; it must be int32 or int64"),
+    ({"mask": TreeMask(None)}, TypeError, "tree_mask.rows is None; it must be a tensor"),
+    ({"mask": TreeMask(flags(2, 6))}, ValueError,
+     "tree_mask has shape [2, 6]; it must be [tokens=3, width]"),
+    ({"mask": TreeMask(flags(3, 5))}, ValueError,
+     "tree_mask has shape [3, 5]; its width must be at least 6 for max_query_len=6"),
+    ({"mask": TreeMask(flags(3, 0).byte())}, ValueError,
+     "tree_mask has shape [3, 0]; its width must be at least 1 for max_query_len=6"),
+    ({"mask": ITEMS._replace(prefix_lens=ints(1))}, ValueError,
+     f"item_mask.prefix_lens has shape [1]; {COVER_RULE}"),
+    ({"mask": ITEMS._replace(item_positions=ints([0] * 8))}, ValueError,
+     f"item_mask.item_positions has shape [1, 8]; {COVER_RULE}"),
+    ({"mask": ITEMS._replace(item_positions=ITEMS.item_positions.long())}, TypeError,
+     "item_mask.item_positions has dtype int64; it must be int32 or uint16"),
+    ({"mask": BLOCKS._replace(blocks=flags(1, 1))}, ValueError,
+     "block_mask.blocks has shape [1, 1]; it must be [requests or 1, query blocks, key blocks]"),
+    ({"mask": BLOCKS._replace(blocks=flags(0, 1, 1))}, ValueError,
+     f"block_mask.blocks has shape [0, 1, 1]; {COVER_RULE}"),
+    ({"mask": BLOCKS._replace(blocks=flags(2, 1, 1).byte())}, TypeError,
+     "block_mask.blocks has dtype uint8; it must be bool"),
+    ({"mask": BLOCKS._replace(block_keys=0)}, ValueError,
+     "block_mask.block_keys is 0; it must be from 1 to 1073741824"),
+
+    ({"variant": "float score();"}, TypeError,
+     "variant is of type str; it must be Variant, or None"),
+    ({"variant_args": {"alpha": 1}}, ValueError,
+     "variant_args has ['alpha'], but there is no variant"),
+]
+# fmt: on
+
+
+def run_two_requests(**options):
+    plan = make_plan()
+    plan.schedule(INDPTR, TABLE)
+    return plan.run(**run_arguments(**options))
+
+
+@pytest.mark.parametrize(("options", "kind", "message"), by_message(REFUSED_OPTIONS))
+def test_option(options, kind, message):
+    with refused(kind, f"attention.run: {message}"):
+        run_two_requests(**options)
+
+
+# ---- Variants
+
+NAME_RULE = "it must be a letter, then any letters, digits and underscores"
+# fmt: off
+REFUSED_VARIANTS = [
+    ({"source": None}, TypeError, "source is None; it must be a str"),
+    ({"source": " " * 65537}, ValueError,
+     "the size in bytes of the variant's source is 65537; it must be from 0 to 65536"),
+    ({"source": "// a comment, then \0"}, ValueError,
+     "the variant's source has a null character; it must be text"),
+    ({"softmax": None}, TypeError, "softmax is None; it must be a bool"),
+    ({"tensors": ["bias"]}, TypeError, "tensors is of type list; it must be a dict, or None"),
+    ({"scalars": dict.fromkeys("abcdefghi", "int32")}, ValueError,
+     "the variant's parameter count is 9; it must be from 0 to 8"),
+    ({"scalars": {"a b": "int32"}}, ValueError, f"a variant parameter is named 'a b'; {NAME_RULE}"),
+    ({"scalars": {"2a": "int32"}}, ValueError, f"a variant parameter is named '2a'; {NAME_RULE}"),
+    ({"scalars": {"": "int32"}}, ValueError, f"a variant parameter is named ''; {NAME_RULE}"),
+    ({"scalars": {"keep": "int32"}}, ValueError,
+     "a variant parameter is named 'keep'; score, keep, total, output and Place are taken"),
+    ({"scalars": {"a": "int32"}, "tensors": {"a": "bool"}}, ValueError,
+     "a variant parameter is named 'a'; another has that name too"),
+    ({"scalars": {"a": float}}, TypeError,
+     "the dtype of a is <class 'float'>; it must be a PyTorch or NumPy data type, or its name"),
+    ({"scalars": {"a": "float16"}}, TypeError,
+     "variant scalar a has dtype float16; it must be float32, int32 or int64"),
+    ({"tensors": {"a": torch.float64}}, TypeError,
+     "variant tensor a has dtype float64; it must be float32, int32, int64, float16, bfloat16, "
+     "uint8 or bool"),
+]
+
+VARIANT_ARGS = {"bias": torch.ones(4), "gain": 2, "reach": 3}
+NO_SUM = "but the variant has no softmax; there is then no sum of exponentials"
+REFUSED_VARIANT_RUNS = [
+    ({"variant_args": {"bias": torch.ones(4)}}, ValueError,
+     "variant_args has ['bias'], but the variant takes ['bias', 'gain', 'reach']"),
+    ({"variant_args": [1.0]}, TypeError,
+     "variant_args is of type list; it must be a dict, or None"),
+    ({"variant_args": VARIANT_ARGS | {"bias": 1.0}}, TypeError,
+     "variant argument bias is a float; it must be a tensor"),
+    ({"variant_args": VARIANT_ARGS | {"bias": halves(4)}}, TypeError,
+     "bias has dtype float16; it must be float32"),
+    ({"variant_args": VARIANT_ARGS | {"bias": torch.ones(2, 3).T}}, ValueError,
+     "bias has shape [3, 2] and strides [1, 3]; it must be contiguous"),
+    ({"variant_args": VARIANT_ARGS | {"gain": torch.ones(1)}}, TypeError,
+     "variant argument gain is a tensor; it must be a number"),
+    ({"variant_args": VARIANT_ARGS | {"gain": None}}, TypeError,
+     "variant_args.gain is None; it must be a number or a tensor"),
+    ({"variant_args": VARIANT_ARGS | {"reach": 3.0}}, TypeError,
+     "variant argument reach is a float; it must be an int"),
+    ({"variant_args": VARIANT_ARGS | {"reach": 2**31}}, ValueError,
+     "reach is 2147483648; it must be from -2147483648 to 2147483647"),
+    ({"return_lse": True}, ValueError, f"lse is given, {NO_SUM}"),
+    ({"sinks": torch.ones(4)}, ValueError, f"sinks is given, {NO_SUM}"),
+    ({}, ValueError, "a variant is given, but the tensors are on the CPU; a variant needs a GPU"),
+]
+# fmt: on
+
+
+@pytest.mark.parametrize(("changes", "kind", "message"), by_message(REFUSED_VARIANTS))
+def test_variant(changes, kind, message):
+    with refused(kind, f"attention.variant: {message}"):
+        Variant(**{"source": "", **changes})
+
+
+@pytest.mark.parametrize(("options", "kind", "message"), by_message(REFUSED_VARIANT_RUNS))
+def test_run_of_a_variant(options, kind, message):
+    scalars = {"gain": "float32", "reach": "int32"}
+    variant = Variant("", tensors={"bias": "float32"}, scalars=scalars, softmax=False)
+    with refused(kind, f"attention.run: {message}"):
+        run_two_requests(**{"variant": variant, "variant_args": VARIANT_ARGS, **options})
+
+
 # ---- attention
 
 # fmt: off
 REFUSED_SINGLES = [
     ({"q": halves(4, 64)}, ValueError,
      "q has shape [4, 64]; it must be [tokens, query_heads, head_dim]"),
-    ({"q": halves(3, 4, 64).float()}, TypeError,
-     "q has dtype float32; it must be float16 or bfloat16"),
+    ({"q": halves(3, 4, 64).float()}, TypeError, f"q has dtype float32; {INPUT_RULE}"),
+    ({"k": halves(9, 2, 64).byte()}, TypeError, f"k has dtype uint8; {INPUT_RULE}"),
+    ({"k": halves(9, 2, 64).bfloat16()}, TypeError,
+     f"k has dtype bfloat16, but q has dtype float16; {MIX_RULE}"),
+    ({"v": halves(9, 2, 64).to(torch.float8_e5m2)}, TypeError,
+     "v has dtype float8_e5m2; it must be float16"),
+    ({"v": None}, TypeError, "v is None; it must be a tensor"),
+    ({"v": halves(9, 2, 264)}, ValueError,
+     "v has shape [9, 2, 264]; its value_dim must be a multiple of 8 from 8 to 256"),
+    ({"out": halves(3, 4, 64).double()}, TypeError, f"out has dtype float64; {OUTPUT_RULE}"),
+    ({"out_dtype": torch.int32}, TypeError, f"out_dtype is int32; {OUTPUT_RULE}"),
+    ({"out": halves(3, 4, 64), "out_dtype": "float32"}, TypeError,
+     "out has dtype float16; it must be out_dtype=float32"),
+    ({"mask": CustomMask(flags(28))}, ValueError,
+     "custom_mask.data has shape [28]; for 3 queries and 9 keys it must have 27 entries"),
+    ({"mask": CustomMask(flags(3).byte())}, ValueError,
+     "custom_mask.data has shape [3]; for 3 queries and 9 keys it must have 4 bytes"),
+    ({"mask": CustomMask(flags(26), ints(0, 26))}, ValueError,
+     "custom_mask.data has shape [26]; for 3 queries and 9 keys it must have at least 27 entries"),
+    ({"mask": CustomMask(flags(9, 3))}, ValueError,
+     "custom_mask.data has shape [9, 3]; it must be [tokens=3, kv_tokens=9]"),
+    ({"mask": CustomMask(flags(9, 3).T)}, ValueError,
+     "custom_mask.data has shape [3, 9] and strides [1, 3]; it must be contiguous"),
+    ({"mask": BlockMask(flags(1, 2, 2), 2, 4)}, ValueError,
+     "block_mask.blocks has shape [1, 2, 2]; for 3 queries and 9 keys it must be at least "
+     "[1, 2, 3]"),
     ({"q": halves(3, 4, 20)}, ValueError,
-     "q has shape [3, 4, 20]; its head_dim must be a multiple of 8 from 32 to 256"),
+     "q has shape [3, 4, 20]; its head_dim must be a multiple of 8 from 8 to 256"),
     ({"q": halves(3, 0, 64)}, ValueError, "the head count of q is 0; it must be from 1 to 4096"),
     ({"k": halves(1, 9, 2, 64)}, ValueError,
      "k has shape [1, 9, 2, 64]; it must be [kv_tokens, kv_heads, head_dim]"),
@@ -366,7 +629,7 @@ REFUSED_SINGLES = [
     ({"k": halves(1, 2, 64).expand(2**30 + 1, 2, 64)}, ValueError,
      "the token count of k is 1073741825; it must be from 0 to 1073741824"),
     ({"v": halves(8, 2, 64)}, ValueError,
-     "v has shape [8, 2, 64]; it must be [kv_tokens=9, kv_heads=2, head_dim=64]"),
+     "v has shape [8, 2, 64]; it must be [kv_tokens=9, kv_heads=2, value_dim=64]"),
 ]
 # fmt: on
 
@@ -400,6 +663,18 @@ def test_mixed_devices(target):
     q, out, v = (target.put(halves(3, 4, 64)) for _ in range(3))
     with refused(ValueError, "attention: k is on device cpu; it must be on cuda:0"):
         pagewarp.attention(q, halves(3, 4, 64), v, out=out)
+    for name, options in {
+        "k_scale": {"k_scale": torch.ones(1)},
+        "sinks": {"sinks": torch.ones(4)},
+        "custom_mask.data": {"mask": CustomMask(flags(9))},
+        "tree_mask": {"mask": TreeMask(flags(3, 3))},
+        "bias": {
+            "variant": Variant("", tensors={"bias": "bool"}),
+            "variant_args": {"bias": flags(1)},
+        },
+    }.items():
+        with refused(ValueError, f"attention: {name} is on device cpu; it must be on cuda:0"):
+            pagewarp.attention(q, v, v, out=out, **options)
 
 
 def test_missing_gpu_is_an_error_and_never_a_run_on_the_cpu():

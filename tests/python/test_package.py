@@ -1,12 +1,14 @@
 """The package as a Python user meets it: imports, kinds of tensor, lifetimes and threads."""
 
 import gc
+import pickle
 import re
 import subprocess
 import sys
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,7 @@ import pytest
 import torch
 
 import pagewarp
+from pagewarp._compile import attention_kernels
 
 ROOT = Path(__file__).parents[2]
 
@@ -36,10 +39,17 @@ def assert_is_attention(out, q, k, v):
 def test_public_names():
     assert sorted(pagewarp.__all__) == [
         "AttentionPlan",
+        "BlockMask",
         "BlockTable",
+        "CustomMask",
+        "ItemMask",
         "PageLists",
+        "Positions",
         "RaggedKV",
+        "Rope",
         "Status",
+        "TreeMask",
+        "Variant",
         "WorkspaceSize",
         "__version__",
         "attention",
@@ -89,6 +99,84 @@ def test_numpy_arrays(name, writeable):
     out, lse = pagewarp.attention(*arrays, causal=np.False_, return_lse=True)
     assert (out.dtype, lse.dtype, lse.shape) == (dtype, np.float32, (9, 4))
     assert_is_attention(torch.from_numpy(out.view(np.int16)).view(qkv[0].dtype), *qkv)
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2"])
+def test_numpy_fp8_arrays_and_read_only_options(name):
+    dtype = getattr(pytest.importorskip("ml_dtypes"), name)
+    qkv = random_qkv(getattr(torch, name))
+    scales = torch.tensor([0.5, 2.0])
+    expected = pagewarp.attention(*qkv, v_scale=scales, out_dtype=name)
+    arrays = [tensor.view(torch.uint8).numpy().view(dtype) for tensor in qkv]
+    v_scale = scales.numpy()
+    v_scale.flags.writeable = False
+    out = pagewarp.attention(*arrays, v_scale=v_scale, k_scale=np.float32(1), out_dtype=dtype)
+    assert out.dtype == dtype
+    assert np.array_equal(out.view(np.uint8), expected.view(torch.uint8))
+    assert pagewarp.attention(*arrays).dtype.name == "bfloat16"
+
+
+@pytest.mark.parametrize(("dtype", "out_dtype", "expected"), [
+    (torch.float16, None, torch.float16),
+    (torch.float8_e4m3fn, None, torch.bfloat16),
+    (torch.bfloat16, "float32", torch.float32),
+    (torch.float16, torch.float8_e5m2, torch.float8_e5m2),
+])  # fmt: skip
+def test_allocated_output(dtype, out_dtype, expected):
+    q, k, v = random_qkv(dtype)
+    sizes = {"query_heads": 4, "kv_heads": 2, "head_dim": 64, "value_dim": 16}
+    plan = pagewarp.AttentionPlan(
+        **sizes, dtype=dtype, out_dtype=out_dtype, max_query_tokens=9, device="cpu"
+    )
+    indptr = torch.tensor([0, 9], dtype=torch.int32)
+    plan.schedule(indptr, pagewarp.RaggedKV(indptr))
+    v = v[..., :16]
+    for out in (plan.run(q, k, v), pagewarp.attention(q, k, v, out_dtype=out_dtype)):
+        assert (out.dtype, out.shape) == (expected, (9, 4, 16))
+
+
+def test_none_turns_any_option_off():
+    names = pagewarp._options.Options.__annotations__.keys() - {"causal", "layout"}
+    qkv = random_qkv()
+    assert_is_attention(pagewarp.attention(*qkv, **dict.fromkeys(names)), *qkv)
+
+
+@pytest.mark.parametrize("others", [{}, {"alibi": True}], ids=str)
+@pytest.mark.parametrize("name", ["window_left", "soft_cap", "k_scale", "v_scale"])
+def test_options_that_a_plan_passes_by_a_shorter_way(name, others):
+    qkv = random_qkv()
+    plan = pagewarp.AttentionPlan(
+        query_heads=4, kv_heads=2, head_dim=64, dtype="float16", max_query_tokens=9, device="cpu"
+    )
+    indptr = torch.tensor([0, 9], dtype=torch.int32)
+    plan.schedule(indptr, pagewarp.RaggedKV(indptr))
+    out = plan.run(*qkv, causal=np.False_, **{name: 2}, **others)
+    assert torch.equal(out, pagewarp.attention(*qkv, **{name: 2}, **others))
+    assert not torch.equal(out, plan.run(*qkv, **others))
+
+
+def test_remembered_rope_is_never_that_of_another_run():
+    q, k, v = random_qkv()
+    ropes = [pagewarp.Rope(theta, scale) for theta in (10, 1e4) for scale in (1, 4)]
+    runs = [(q[..., :dim], k[..., :dim], v, rope) for dim in (32, 64) for rope in ropes]
+
+    def run(q, k, v, rope):
+        return pagewarp.attention(q, k, v, rope=rope)
+
+    for arguments in runs + runs[::-1]:
+        with ThreadPoolExecutor(1) as fresh:  # A new thread remembers nothing.
+            assert torch.equal(run(*arguments), fresh.submit(run, *arguments).result())
+
+
+def test_variant_can_be_sent_to_a_worker_process():
+    variant = pagewarp.Variant("bool keep(Place at) { return at.key < n; }", scalars={"n": "int32"})
+    spec = {"query_heads": 1, "kv_heads": 1, "head_dim": 64, "max_query_tokens": 1}
+    original, copy = (
+        attention_kernels(90, variant=each, dtype="float16", **spec)
+        for each in (variant, pickle.loads(pickle.dumps(variant)))
+    )
+    assert copy == original
+    assert "at.key < n" in copy[-1].text
 
 
 def test_any_dlpack_producer():
@@ -144,3 +232,8 @@ def test_other_threads_run_during_a_long_call():
 
 def test_python_example():
     assert python(ROOT / "examples" / "paged_attention.py").count("worst relative error") == 4
+
+
+def test_variant_example():
+    output = python(ROOT / "examples" / "variant.py")
+    assert ("worst relative error" if torch.cuda.is_available() else "needs a GPU") in output
