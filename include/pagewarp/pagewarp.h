@@ -2,6 +2,9 @@
 #pragma once
 
 #include "pagewarp/attention.h"
+#include "pagewarp/cascade.h"
 #include "pagewarp/error.h"
+#include "pagewarp/kv_cache.h"
+#include "pagewarp/merge.h"
 #include "pagewarp/runtime.h"
 #include "pagewarp/tensor.h"

@@ -13,6 +13,9 @@ from pagewarp._attention import (
     attention,
     attention_workspace_size,
 )
+from pagewarp._cascade import CascadePlan, cascade_workspace_size
+from pagewarp._kv_cache import append_kv
+from pagewarp._merge import merge_states
 from pagewarp._options import BlockMask, CustomMask, ItemMask, Positions, Rope, TreeMask
 from pagewarp._variant import Variant
 
@@ -22,6 +25,7 @@ __all__ = [
     "AttentionPlan",
     "BlockMask",
     "BlockTable",
+    "CascadePlan",
     "CustomMask",
     "ItemMask",
     "PageLists",
@@ -33,6 +37,9 @@ __all__ = [
     "Variant",
     "WorkspaceSize",
     "__version__",
+    "append_kv",
     "attention",
     "attention_workspace_size",
+    "cascade_workspace_size",
+    "merge_states",
 ]

@@ -1,0 +1,68 @@
+#include "kv_cache/cpu.h"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <span>
+
+#include "core/float_formats.h"
+#include "core/threads.h"
+
+namespace pagewarp::kv_cache {
+namespace {
+
+constexpr int kTaskRows = 256;
+constexpr auto kLoad = [](const auto* address) { return *address; };
+
+float compute_scale(Element cache_type, std::span<const float> values) {
+  float magnitude = 0;
+  for (const float value : values) magnitude = std::max(magnitude, std::abs(value));
+  return fitting_scale(magnitude, cache_type == Element::kE4M3 ? kLargestFinite<Element::kE4M3>
+                                                               : kLargestFinite<Element::kE5M2>);
+}
+
+void write_row(const Config& config, const Side& side, int dim, int token, Place place) {
+  const u8* source = side.source.row(token, place.head);
+  if (!config.quantises()) {
+    std::memmove(place.in(side.cache), source, dim * element_bytes(config.type));
+    return;
+  }
+  std::array<float, kMaxDim> buffer;
+  const std::span<float> values = std::span(buffer).first(dim);
+  widen_row(config.type, source, dim, values.data());
+  if (config.compute_scales) {
+    *reinterpret_cast<float*>(place.in(side.scales.entries)) =
+        compute_scale(config.cache_type, values);
+  }
+  const float scale = side.scales.of(place.page, place.slot, place.head, kLoad);
+  for (float& value : values) value /= scale;
+  narrow_row(config.cache_type, values.data(), dim, place.in(side.cache));
+}
+
+void append_row(const Config& config, const Problem& problem, int token, int head) {
+  const i64 slot = problem.slot_of(token, kLoad);
+  if (slot < 0) return;
+  if (slot >= problem.capacity) {
+    if (problem.status != nullptr) std::atomic_ref(*problem.status) |= attn::kBadPageId;
+    return;
+  }
+  const Place place = problem.place_of(static_cast<int>(slot), head);
+  write_row(config, problem.k, config.head_dim, token, place);
+  write_row(config, problem.v, config.value_dim, token, place);
+}
+
+}  // namespace
+
+void run_on_cpu(const Config& config, const Problem& problem) {
+  parallel_for(ceil_div(problem.rows, kTaskRows), [&](std::int64_t task) {
+    const int first = static_cast<int>(task) * kTaskRows;
+    for (int row = first; row < std::min(first + kTaskRows, problem.rows); ++row) {
+      append_row(config, problem, row / problem.heads.value, row % problem.heads.value);
+    }
+  });
+}
+
+}  // namespace pagewarp::kv_cache

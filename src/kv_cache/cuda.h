@@ -1,0 +1,16 @@
+// Appending to a cache on a CUDA device.
+#pragma once
+
+#include "kv_cache/kernels/problem.h"
+#include "pagewarp/tensor.h"
+#include "runtime/device_limits.h"
+#include "runtime/kernel_source.h"
+
+namespace pagewarp::kv_cache {
+
+/// It needs no GPU.
+KernelSource kernel_source(const Config& config, const DeviceLimits& limits);
+
+void run_on_cuda(int device_index, const Config& config, const Problem& problem, Stream stream);
+
+}  // namespace pagewarp::kv_cache

@@ -1,0 +1,62 @@
+#include "merge/cpu.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstdint>
+#include <limits>
+
+#include "core/float_formats.h"
+#include "core/threads.h"
+
+namespace pagewarp::merge {
+namespace {
+
+constexpr int kTaskRows = 256;
+constexpr float kEmpty = -std::numeric_limits<float>::infinity();
+constexpr auto kLoad = [](const auto* address) { return *address; };
+
+void merge_row(const Config& config, const Problem& problem, int token, int head) {
+  if (config.partial && !problem.coverage.has(config.states - 1, token, kLoad)) return;
+  std::array<float, kMaxStates> lses{};
+  float top = kEmpty;
+  for (int i = 0; i < config.states; ++i) {
+    const auto* lse = reinterpret_cast<const float*>(problem.states[i].lse.row(token, head));
+    lses[i] = !config.partial || problem.coverage.has(i, token, kLoad) ? *lse : kEmpty;
+    top = std::max(top, lses[i]);
+  }
+  float sum = 0;
+  for (int i = 0; i < config.states; ++i) sum += lses[i] == kEmpty ? 0 : std::exp(lses[i] - top);
+  const float divisor = sum * problem.out_scale.of(0, token, head, kLoad);
+
+  std::array<float, kMaxDim> sums;
+  std::array<float, kMaxDim> values;
+  std::fill_n(sums.begin(), config.dim, 0.0F);
+  for (int i = 0; i < config.states; ++i) {
+    if (lses[i] == kEmpty) continue;
+    const float weight = std::exp(lses[i] - top) / divisor;
+    widen_row(config.type, problem.states[i].out.row(token, head), config.dim, values.data());
+    for (int j = 0; j < config.dim; ++j) sums[j] += weight * values[j];
+  }
+  narrow_row(config.out_type, sums.data(), config.dim, problem.merged.out.row(token, head));
+  if (problem.merged.lse.data != nullptr) {
+    *reinterpret_cast<float*>(problem.merged.lse.row(token, head)) = top + std::log(sum);
+  }
+}
+
+}  // namespace
+
+void run_on_cpu(const Config& config, const Problem& problem) {
+  if (config.partial && !problem.coverage.is_scheduled(kLoad)) {
+    problem.coverage.tags->refused = problem.coverage.plan_tag;
+    return;
+  }
+  parallel_for(ceil_div(problem.rows, kTaskRows), [&](std::int64_t task) {
+    const int first = static_cast<int>(task) * kTaskRows;
+    for (int row = first; row < std::min(first + kTaskRows, problem.rows); ++row) {
+      merge_row(config, problem, row / problem.heads.value, row % problem.heads.value);
+    }
+  });
+}
+
+}  // namespace pagewarp::merge
