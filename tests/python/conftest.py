@@ -8,7 +8,7 @@ import torch
 
 pytest.register_assert_rewrite("harness")
 
-from harness.targets import KERNEL_SETS, DriverTarget, TorchTarget  # noqa: E402
+from harness.targets import KERNEL_SETS, USUAL_KERNEL_SETS, DriverTarget, TorchTarget  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -20,6 +20,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "only(*targets): skipped on the other targets")
+    config.addinivalue_line("markers", "kernel_sets(*names): in place of the usual ones")
     target, simulator = config.getoption("target"), config.getoption("simulator")
     if target == "gpu" and not torch.cuda.is_available():
         raise pytest.UsageError("--target gpu needs a GPU, and PyTorch finds none")
@@ -39,12 +40,19 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("target", list(KERNEL_SETS), indirect=True)
 
 
+def runs_on_a_device(item):
+    if "target" not in item.fixturenames:
+        return False
+    marker = item.get_closest_marker("kernel_sets")
+    return item.callspec.params["target"] in (marker.args if marker else USUAL_KERNEL_SETS)
+
+
 def pytest_collection_modifyitems(config, items):
     """Tests that use no target belong to the CPU run alone."""
     name = config.getoption("target")
     if name != "cpu":
-        config.hook.pytest_deselected(items=[i for i in items if "target" not in i.fixturenames])
-        items[:] = [item for item in items if "target" in item.fixturenames]
+        config.hook.pytest_deselected(items=[i for i in items if not runs_on_a_device(i)])
+        items[:] = filter(runs_on_a_device, items)
     for item in items:
         if (only := item.get_closest_marker("only")) and name not in only.args:
             item.add_marker(pytest.mark.skip(f"needs --target {' or '.join(only.args)}"))
@@ -60,7 +68,7 @@ def pytest_terminal_summary(terminalreporter, config):
 
 @pytest.fixture
 def target(request, monkeypatch):
-    """On a GPU or the simulator, a test that takes this runs once with each kernel set."""
+    """On a GPU or the simulator, a test that takes this runs once with each of its kernel sets."""
     name = request.config.getoption("target")
     if name == "cpu":
         return TorchTarget("cpu")

@@ -15,6 +15,7 @@ from harness import oracle
 from harness.batch import Batch, batches_of_one_shape
 from harness.case import SCORES, Case, cases
 from harness.step import Step, assert_unwritten, check, verify
+from harness.targets import every_kernel_set
 
 import pagewarp
 
@@ -26,6 +27,7 @@ SPLIT_BOTH = Case([(1, 2500), (1, 30), (20, 2100)], heads=(2, 1))
 INDEXES = ("lists", "table", "ragged")
 
 
+@every_kernel_set
 @pytest.mark.parametrize("index", INDEXES)
 @pytest.mark.parametrize("causal", [True, False], ids=["causal", "full"])
 def test_mixed_batch(target, index, causal):
@@ -57,6 +59,7 @@ def test_page_sizes(target, page_size, index):
     check(target, Case(requests, page_size=page_size, index=index))
 
 
+@every_kernel_set
 @pytest.mark.parametrize("page_size", [1, 16, 32, 256])
 def test_page_sizes_with_the_largest_head(target, page_size):
     check(target, Case([(1, 600), (20, 600)], heads=(2, 1), head_dim=256, page_size=page_size))
@@ -75,6 +78,7 @@ def test_head_ratios_in_a_decode_plan(target, heads):
     check(target, Case([(1, 140), (1, 7), (1, 65)], heads=heads))
 
 
+@every_kernel_set
 @cases(
     fp16_128=Case(MIXED, dtype=torch.float16),
     bf16_64=Case(MIXED, head_dim=64),
@@ -87,6 +91,7 @@ def test_types_and_head_sizes(target, case):
     check(target, case)
 
 
+@every_kernel_set
 @pytest.mark.only("cpu", "gpu")
 @pytest.mark.parametrize("head_dim", [32, 64, 200, 256])
 def test_more_head_sizes(target, head_dim):
@@ -162,6 +167,7 @@ def test_long_keys_with_any_workspace(target, case, workspace):
     check(target, replace(case, workspace=workspace))
 
 
+@every_kernel_set
 @cases(
     ragged=replace(SPLIT_BOTH, index="ragged"),
     pages_of_1=replace(SPLIT_BOTH, page_size=1),
@@ -315,6 +321,7 @@ def test_outputs_and_workspace_are_allocated_if_not_given(target):
         oracle.assert_same_bits(attend(q, k, v), out)
 
 
+@every_kernel_set
 @pytest.mark.only("gpu")
 @cases(
     prefill=Case([(1500, 1500), (700, 2100), (333, 333)], heads=(16, 4)),

@@ -1,12 +1,16 @@
 """What only a real GPU shows: graphs, streams, and launches that overlap."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
-from harness import oracle
+from harness import oracle, variants
 from harness.batch import Batch, Case, batches_of_one_shape
+from harness.forms import EVERYTHING, FULL_FP8, with_options
+from harness.masks import Blocks
 from harness.step import Step, verify
+from harness.targets import every_kernel_set
 
 import pagewarp
 from pagewarp import Status
@@ -37,6 +41,7 @@ def warmed_up(target, batch, **maxima):
     return step
 
 
+@every_kernel_set
 @pytest.mark.parametrize("index", ["lists", "table", "ragged"])
 def test_graph_follows_new_lengths(target, index):
     steps = [
@@ -57,6 +62,40 @@ def test_graph_follows_new_lengths(target, index):
         step.enqueue()
         for first, second in zip(replayed, step.results(), strict=True):
             oracle.assert_same_bits(first, second)
+
+
+@with_options(
+    window={"window_left": 100, "sinks": True, "positions": "queries"},
+    full_fp8=FULL_FP8 | {"q_scale": "token", "k_scale": "tensor", "v_scale": "head"},
+    everything=EVERYTHING,
+    variant={"variant": variants.SCORE},
+    batch_invariant={"batch_invariant": True},
+)
+def test_graph_follows_new_masks_positions_and_scales(target, options):
+    steps = [[(8, 256), (8, 256)], [(1, 5000), (150, 3000)], [(15, 257), (1, 257)]]
+    case = Case([], index="table", **options)
+    batches = batches_of_one_shape(
+        [replace(case, requests=requests, seed=seed) for seed, requests in enumerate(steps)]
+    )
+    step = Step(target, batches[0], max_query_len=150)
+    graph = capture(step.enqueue)  # With no warm-up, so the run compiles during the capture.
+    for batch in batches:
+        step.load(batch)
+        graph.replay()
+        step.verify()
+
+
+def test_graph_whose_mask_covers_fewer_requests_than_a_later_schedule(target):
+    step = Step(target, Batch(Case([(1, 90), (30, 70), (2, 50), (20, 60)], masks=(Blocks(),))))
+    on = step.tensors
+    first_two = pagewarp.PageLists(on["kv_indptr"][:3], on["pages"], on["lens"][:2])
+    step.plan.schedule(on["query_indptr"][:3], first_two)
+    graph = capture(lambda: step.run(mask=pagewarp.BlockMask(on["block_mask"][:2], 16, 48)))
+    step.schedule()
+    graph.replay()
+    for request in step.batch.requests[2:]:
+        request.forget_keys()
+    step.verify(Status.BAD_MASK)
 
 
 def test_graph_of_runs_follows_a_schedule_made_outside_it(target):

@@ -187,7 +187,8 @@ class Batch:
         """These depend on the head alone, so batches of one case agree on them."""
         heads = torch.arange(self.case.heads[0])
         if self.case.alibi == "given":
-            self.tensors["alibi"] = 0.3 / (1 + heads * 5 % 7) ** 2
+            steepest = 0 if self.case.scores == "zero" else 0.3
+            self.tensors["alibi"] = steepest / (1 + heads * 5 % 7) ** 2
         if self.case.sinks:
             self.tensors["sinks"] = torch.where(heads == 1, -math.inf, 5.5 - heads * 3 % 8)
 

@@ -54,7 +54,7 @@ class Case:
     window_left: int | None = None
     window_hint: bool = True  # Whether the schedule is told of the window.
     soft_cap: float | None = None
-    alibi: bool | str = False  # True for the standard slopes, or "given".
+    alibi: bool | str = False  # True for the standard slopes, or "given": 0 with zero scores.
     sinks: bool = False  # The second head's is -inf.
     rope: tuple | None = None  # theta, scale
     positions: str | None = None  # One of POSITION_KINDS.

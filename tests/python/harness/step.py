@@ -176,7 +176,7 @@ def verify(batch, out, lse, fast_device="cpu", **changes):
     assert_unwritten(out, but=owned)
     if case.with_lse:
         # With equal scores the sum counts the visible keys, and one too many or few must show.
-        counts = case.scores == "zero" and not case.alibi
+        counts = case.scores == "zero" and case.alibi is not True
         oracle.assert_lse_close(_only(lse, owned), exact_lse, 2e-5 if counts else bound)
     assert_unwritten(lse, but=owned if case.with_lse else None)
 

@@ -5,9 +5,13 @@ import ctypes
 import weakref
 from contextlib import contextmanager
 
+import pytest
 import torch
 
 KERNEL_SETS = {"hopper": "auto", "portable": "portable", "portable:sm_86": "portable:sm_86"}
+# The last set differs mainly in having no FP8 instructions and less shared memory.
+USUAL_KERNEL_SETS = ("hopper", "portable")
+every_kernel_set = pytest.mark.kernel_sets(*KERNEL_SETS)
 
 _DLPACK_CUDA = 2
 _CAPABILITY_MAJOR = 75
