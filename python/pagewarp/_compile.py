@@ -48,11 +48,33 @@ def attention_kernels(
     are those of runs with exactly these `FEATURES` and this variant.
     """
     operation = "attention.kernels"
-    rows = _native.function("attention_kernels")(
-        arch,
-        os.environ.get("PAGEWARP_KERNELS", "") if kernel_set is None else kernel_set,
-        *_spec.pack(operation, _tensors.Device("cuda", 0), spec),
-        _variant.handle(operation, variant),
-        *features,
-    )
+    packed = _spec.pack(operation, _tensors.Device("cuda", 0), spec)
+    handle = _variant.handle(operation, variant)
+    return _listed("attention_kernels", arch, kernel_set, *packed, handle, *features)
+
+
+def cascade_kernels(
+    arch: int, features: Iterable[str] = (), levels: int = 2, **spec: Unpack[_spec.Spec]
+) -> list[Kernel]:
+    """Likewise for a `CascadePlan`."""
+    packed = _spec.pack("cascade.kernels", _tensors.Device("cuda", 0), spec)
+    return _listed("cascade_kernels", arch, None, *packed, levels, *features)
+
+
+def merge_kernels(arch: int, dtype: str, out_dtype: str, states: int, dim: int) -> list[Kernel]:
+    """The kernel of a valid call of `merge_states`."""
+    return _listed("merge_kernels", arch, None, dtype, out_dtype, states, dim)
+
+
+def append_kernels(
+    arch: int, dtype: str, kv_dtype: str, dims: tuple[int, int], compute_scales: bool
+) -> list[Kernel]:
+    """The kernel of a valid call of `append_kv`, with these sizes of a key and a value."""
+    return _listed("append_kernels", arch, None, dtype, kv_dtype, *dims, compute_scales)
+
+
+def _listed(function: str, arch: int, kernel_set: str | None, *arguments: object) -> list[Kernel]:
+    if kernel_set is None:
+        kernel_set = os.environ.get("PAGEWARP_KERNELS", "")
+    rows = _native.function(function)(arch, kernel_set, *arguments)
     return [Kernel(str(entry), str(text), *rest) for entry, text, *rest in rows]

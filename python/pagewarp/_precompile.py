@@ -13,8 +13,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from pagewarp import _native
-from pagewarp._compile import FEATURES, Kernel, attention_kernels
+from pagewarp._compile import FEATURES, Kernel
 from pagewarp._model_config import Model, read_model, shard
+from pagewarp._operation_kernels import OPERATIONS
+from pagewarp._spec import Spec
 
 _HALF_DTYPES = ("bfloat16", "float16")
 _INPUT_DTYPES = (*_HALF_DTYPES, "float8_e4m3fn", "float8_e5m2")
@@ -28,6 +30,7 @@ _MAX_QUERY_LENS = (1, _MAX_QUERY_TOKENS)
 class _Choices(NamedTuple):
     """Every combination of these is compiled. A type of None is the plan's default."""
 
+    operations: Sequence[str]
     archs: Sequence[int]
     dtypes: Sequence[str]
     kv_dtypes: Sequence[str | None]
@@ -81,6 +84,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"those that one run uses together, with commas: {', '.join(FEATURES)}; or none; "
         "repeatable (default: from --config, else none)",
     )
+    add(
+        "--operation",
+        action="append",
+        choices=tuple(OPERATIONS),
+        help="repeatable (default: attention)",
+    )
     add("--batch-invariant", action="store_true", help="compile for batch-invariant plans")
     add(
         "--arch",
@@ -95,6 +104,7 @@ def main(args: argparse.Namespace) -> int:
     """Compiles what the cache lacks, and prints a summary."""
     model = shard(_model_of(args), args.tensor_parallel_size)
     choices = _Choices(
+        operations=args.operation or ["attention"],
         archs=sorted(set(args.arch or _archs_present() or [_ARCH_WITHOUT_GPU])),
         dtypes=args.dtype or ([model.dtype] if model.dtype in _HALF_DTYPES else _HALF_DTYPES),
         kv_dtypes=args.kv_dtype or [None],
@@ -119,6 +129,7 @@ def _describe(model: Model, choices: _Choices, batch_invariant: bool) -> str:
         return label + " and ".join(value or "none" for value in values) if any(values) else ""
 
     parts = (
+        "" if list(choices.operations) == ["attention"] else listed("", choices.operations),
         f"heads {model.query_heads}/{model.kv_heads}",
         f"head size {model.head_dim}" + (f"/{model.value_dim}" if model.value_dim else ""),
         listed("", choices.dtypes),
@@ -178,21 +189,23 @@ def _kernels_of(model: Model, choices: _Choices, batch_invariant: bool) -> list[
     plans = itertools.product(*choices, _PAGE_SIZES, _MAX_QUERY_LENS)
     kernels = (
         kernel
-        for arch, dtype, kv_dtype, out_dtype, features, page_size, max_query_len in plans
-        for kernel in attention_kernels(
+        for name, arch, dtype, kv_dtype, out_dtype, features, page_size, max_query_len in plans
+        for kernel in OPERATIONS[name](
             arch,
-            features=features,
-            query_heads=model.query_heads,
-            kv_heads=model.kv_heads,
-            head_dim=model.head_dim,
-            value_dim=model.value_dim,
-            dtype=dtype,
-            kv_dtype=kv_dtype,
-            out_dtype=out_dtype,
-            batch_invariant=batch_invariant,
-            page_size=page_size,
-            max_query_tokens=_MAX_QUERY_TOKENS,
-            max_query_len=max_query_len,
+            features,
+            Spec(
+                query_heads=model.query_heads,
+                kv_heads=model.kv_heads,
+                head_dim=model.head_dim,
+                value_dim=model.value_dim,
+                dtype=dtype,
+                kv_dtype=kv_dtype,
+                out_dtype=out_dtype,
+                batch_invariant=batch_invariant,
+                page_size=page_size,
+                max_query_tokens=_MAX_QUERY_TOKENS,
+                max_query_len=max_query_len,
+            ),
         )
     )
     return list(dict.fromkeys(kernels))
