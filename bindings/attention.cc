@@ -85,7 +85,7 @@ ffi::Array<ffi::Any> make_plan(Arguments& in) {
           bind_run(shared),
           bind_take_status(shared),
           spec.value_dim,
-          dtype_name(*spec.out_dtype)};
+          dtype_name(spec.out_dtype.value_or(spec.dtype))};
 }
 
 ffi::Array<ffi::Any> workspace_size(Arguments& in) {

@@ -68,7 +68,7 @@ void variant(Arguments& in, const char* /*name*/, Options& options) {
 }
 
 struct Reader {
-  std::string_view name;  ///< A literal, so it ends with a null.
+  std::string_view name;
   void (*read)(Arguments& in, const char* name, Options& options);
 };
 
@@ -130,6 +130,7 @@ RunOptions::RunOptions(Arguments& in)
     const std::string_view name = take_name(names);
     if (const Reader* reader = std::ranges::find(kReaders, name, &Reader::name);
         reader != std::end(kReaders)) {
+      // NOLINTNEXTLINE(bugprone-suspicious-stringview-data-usage): it views a whole literal.
       reader->read(in, reader->name.data(), options_);
     } else if (name.starts_with("variant_args.")) {
       variant_arguments_.push_back(read_variant_argument(in, std::string(name)));
