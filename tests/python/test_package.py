@@ -41,6 +41,7 @@ def test_public_names():
         "AttentionPlan",
         "BlockMask",
         "BlockTable",
+        "CascadePlan",
         "CustomMask",
         "ItemMask",
         "PageLists",
@@ -52,8 +53,11 @@ def test_public_names():
         "Variant",
         "WorkspaceSize",
         "__version__",
+        "append_kv",
         "attention",
         "attention_workspace_size",
+        "cascade_workspace_size",
+        "merge_states",
     ]
     assert (Path(pagewarp.__file__).parent / "py.typed").is_file()
 
