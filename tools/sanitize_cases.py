@@ -11,7 +11,10 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "python"))
 
+from harness import variants
 from harness.batch import Batch, Case
+from harness.case import E4M3
+from harness.forms import EVERYTHING, FP8_CACHE, FULL_FP8
 from harness.step import check
 from harness.targets import KERNEL_SETS, DriverTarget
 
@@ -24,6 +27,12 @@ CASES = {
     "ragged": Case(MIXED, index="ragged"),
     "decode": Case([(1, 17), (1, 2500)]),
     "split": Case([(1, 2500), (20, 4500)], heads=(2, 1)),
+    "window": Case(MIXED, window_left=40, sinks=True, positions="queries"),
+    "FP8 cache": Case(MIXED, k_scale="head", v_scale="tensor", **FP8_CACHE),
+    "full FP8": Case(MIXED, index="ragged", q_scale="token", **FULL_FP8),
+    "FP8 rows of 72 bytes": Case(MIXED, head_dim=72, out_dtype=E4M3, **FULL_FP8),
+    "heads of 192 and 128": Case(MIXED, head_dim=192, value_dim=128),
+    "every option": Case([*MIXED, (2, 2500)], variant=variants.EVERY_HOOK, **EVERYTHING),
 }
 
 

@@ -31,8 +31,7 @@ def pytest_configure(config):
             raise pytest.UsageError(f"--simulator is {simulator}, which is no file")
         for variable in ("PAGEWARP_DRIVER_LIBRARY", "PAGEWARP_NVRTC_LIBRARY"):
             os.environ[variable] = str(simulator.resolve())
-    if hasattr(config, "workerinput"):
-        torch.set_num_threads(1)  # The other workers have the other cores.
+    torch.set_num_threads(1)  # Its idle threads would spin on the cores of the other workers.
 
 
 def pytest_generate_tests(metafunc):

@@ -6,17 +6,28 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from harness import variants
 from harness.pairwise import pairwise
+from harness.step import library_variant
 
-from pagewarp._compile import attention_kernels
+import pagewarp
+from pagewarp._compile import FEATURES, attention_kernels
 
 ARCHS = (80, 86, 89, 90, 100, 120)
 SAMPLE_PER_ARCH = 2
 
-# To cover a new option, add a line. Each is a keyword of `attention_kernels`, but for the ratio.
+E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
+
+# To cover a new option, add a line. `compile_plan` turns them into keywords.
 OPTIONS = {
-    "dtype": ("bfloat16", "float16"),
+    "dtype": ("bfloat16", "float16", E4M3, E5M2),
+    "kv_dtype": ("16-bit", E4M3, E5M2),
+    "out_dtype": ("bfloat16", "float16", "float32", E4M3, E5M2),
     "head_dim": (32, 64, 72, 96, 128, 160, 192, 248, 256),
+    "value_dim": (None, 40, 128, 256),
+    "batch_invariant": (False, True),
+    "variant": (None, "EVERY_HOOK", "SIGMOID"),
+    **dict.fromkeys(FEATURES, (False, True)),
     "page_size": (None, 1, 16, 24),
     "max_query_len": (1, 4096),
     "head_ratio": (1, 4, 7, 160),
@@ -31,9 +42,20 @@ DEFAULTS = {
 }
 TUNED = [
     DEFAULTS | {"dtype": dtype, "head_dim": head_dim, "page_size": page_size}
-    for dtype in OPTIONS["dtype"]
+    for dtype in ("bfloat16", "float16")
     for head_dim in (64, 128, 256)
     for page_size in (None, 1, 16)
+]
+TUNED += [
+    DEFAULTS | {"head_dim": 128, "page_size": page_size} | options
+    for options in (
+        {"kv_dtype": E4M3},
+        {"dtype": E4M3},
+        {"head_dim": 192, "value_dim": 128},
+        {"soft_cap": True},
+        {"tree_mask": True},
+    )
+    for page_size in (None, 16)
 ]
 TUNED += [options | {"max_query_len": 1} for options in TUNED]
 
@@ -42,7 +64,9 @@ SLOW_CODE = re.compile(r"[1-9]\d* bytes spill|Performance Loss|injected|setmaxnr
 
 
 def name_of(value):
-    return "-".join(map(str, value.values())) if isinstance(value, dict) else f"sm_{value}"
+    if not isinstance(value, dict):
+        return f"sm_{value}"
+    return "-".join(name if v is True else str(v) for name, v in value.items() if v is not False)
 
 
 def pytest_generate_tests(metafunc):
@@ -63,6 +87,11 @@ def compile_plan(arch, options):
     """Returns ptxas's log for each kernel that such a plan can launch."""
     keywords = dict(options)
     heads = {"query_heads": 2 * keywords.pop("head_ratio"), "kv_heads": 2}
+    keywords["features"] = [name for name in FEATURES if keywords.pop(name, False)]
+    if keywords.get("kv_dtype") == "16-bit":  # fp16 and bf16 do not mix.
+        keywords["kv_dtype"] = {E4M3: "bfloat16", E5M2: "float16"}.get(keywords["dtype"])
+    if keywords.get("variant"):
+        keywords["variant"] = library_variant(getattr(variants, keywords["variant"]))
     kernels = attention_kernels(arch, max_requests=64, max_query_tokens=4096, **heads, **keywords)
     assert kernels
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
@@ -74,6 +103,14 @@ def compile_plan(arch, options):
 
 def test_plan_compiles(arch, options):
     compile_plan(arch, options)
+
+
+def test_nvrtc_names_the_line_of_a_variants_error():
+    broken = pagewarp.Variant("bool keep(Place at) {\n  return at.missing;\n}")
+    spec = {"query_heads": 2, "kv_heads": 2, "head_dim": 64, "max_query_tokens": 1}
+    kernels = attention_kernels(90, variant=broken, dtype="float16", **spec)
+    with pytest.raises((ValueError, RuntimeError), match=r"\bvariant\(2\).*missing"):
+        next(kernel for kernel in kernels if "missing" in kernel.text).compile()
 
 
 @pytest.mark.parametrize("options", TUNED, ids=name_of)

@@ -7,7 +7,9 @@ import pytest
 import torch
 from harness import oracle
 from harness.batch import Batch, Case
-from harness.pairwise import pairwise
+from harness.case import E4M3
+from harness.masks import Items
+from harness.pairwise import pairwise, spread
 from harness.step import verify
 from torch.nn.functional import scaled_dot_product_attention
 
@@ -68,6 +70,34 @@ def test_oracle_agrees_with_pytorch():
     expected = scaled_dot_product_attention(q, k, v, mask, scale=0.3, enable_gqa=True)
     out, _ = oracle.attend(request.q, request.k, request.v, causal=True, scale=0.3)
     torch.testing.assert_close(out, expected.transpose(0, 1))
+
+
+def test_fp8_output_may_differ_by_little_more_than_its_own_rounding():
+    exact = torch.randn(50, 128, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    oracle.assert_rows_close((exact * 1.004).to(E4M3), exact, 0.005)
+    with pytest.raises(AssertionError):
+        oracle.assert_rows_close((exact * 1.04).to(E4M3), exact, 0.005)
+
+
+def test_item_mask_hides_each_delimiter():
+    """After a prefix of two keys come items of two tokens and of one, each after a delimiter."""
+    visible = Items().visible((2, torch.tensor([0, 1, 2, 0, 1])), 6, 7)
+    rows = ["".join(str(int(flag)) for flag in row) for row in visible]
+    assert rows == ["1100000", "1100000", "1101000", "1101100", "1100000", "1100001"]
+
+
+def test_oracle_has_the_published_alibi_slopes_and_rotation():
+    assert oracle.standard_slopes(6).log2().tolist() == [-2, -4, -6, -8, -1, -3]
+    turned = oracle.rotated(torch.tensor([[[1.0, 1, 0, 0]]]), torch.tensor([6]), 100, 2)
+    expected = [math.cos(3), math.cos(0.3), math.sin(3), math.sin(0.3)]
+    assert turned.flatten().tolist() == pytest.approx(expected)
+
+
+def test_spread_covers_every_pair_of_nine_flags_in_eight_rows():
+    options = dict.fromkeys("abcdefghi", (False, True))
+    rows = spread(options, 8)
+    for first, second in combinations(options, 2):
+        assert len({(row[first], row[second]) for row in rows}) == 4
 
 
 def test_pairwise_covers_every_pair_in_few_rows():

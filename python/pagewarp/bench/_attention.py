@@ -103,10 +103,9 @@ class AttentionWorkload:
     def _hints(self) -> dict[str, Any]:
         return {"causal": self.case.causal, "window_left": self.case.window_left}
 
-    def _cascade(self) -> "pagewarp.CascadePlan":
+    def _cascade(self) -> pagewarp.CascadePlan:
         """The shared prefix is the first whole pages of `pages`."""
         spec = self.case.spec()
-        del spec["batch_invariant"]
         with environment({"PAGEWARP_KERNELS": self.case.kernel_set}):
             plan = pagewarp.CascadePlan(**spec, levels=2, device=self.device)
         shared = pagewarp.PageLists(

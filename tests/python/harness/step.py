@@ -98,21 +98,25 @@ def run_options(case, on):
     for name, number in SCALES.items():
         if case.scale_kind(name):
             options[f"{name}_scale"] = on.get(f"{name}_scale", number)
-    return options | (_variant_options(case.variant, on) if case.variant else {})
+    if case.variant:
+        options["variant"] = library_variant(case.variant)
+        options["variant_args"] = {
+            name: on[f"variant.{name}"] if torch.is_tensor(argument) else argument[0]
+            for name, argument in case.variant.arguments.items()
+        }
+    return options
 
 
-def _variant_options(variant, on):
-    tensors, scalars, values = {}, {}, {}
+def library_variant(variant):
+    tensors, scalars = {}, {}
     for name, argument in variant.arguments.items():
         if torch.is_tensor(argument):
             tensors[name] = str(argument.dtype).removeprefix("torch.")
-            values[name] = on[f"variant.{name}"]
         else:
-            values[name], scalars[name] = argument
-    made = pagewarp.Variant(
+            scalars[name] = argument[1]
+    return pagewarp.Variant(
         variant.source, tensors=tensors, scalars=scalars, softmax=variant.softmax
     )
-    return {"variant": made, "variant_args": values}
 
 
 def check(target, case, status=pagewarp.Status.OK):
