@@ -1,10 +1,10 @@
-# Each target does its own set-up. It takes Python 3.10 or later, a C++20 compiler and, for the
-# C++ tests, GoogleTest. docs/testing.md describes the targets.
+# Each target does its own set-up. It takes Python 3.10 or later and a C++20 compiler.
+# docs/testing.md describes the targets.
 
 PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= $(shell nproc)
-GPU_JOBS ?= 8
+GPU_JOBS ?= 14
 # Further arguments for pytest or the benchmark.
 ARGS ?=
 # A folder made by `make gpu-bundle`. With it, `make test-gpu` builds and downloads nothing.
@@ -19,6 +19,7 @@ pytest := $(python) -m pytest -q
 release := build/release
 simulator := $(release)/tests/sim/libpagewarp_sim.so
 gpu_programs := $(release)/tests/primitives/pagewarp_primitive_tests \
+                $(release)/tests/runtime/runtime_device_tests \
                 $(release)/examples/attention_example
 code_folders := $(wildcard include src bindings examples tests)
 cxx_files = $(shell find $(code_folders) -name '*.h' -o -name '*.cc' -o -name '*.cuh' -o -name '*.inc')
@@ -57,7 +58,7 @@ test-cpu: package
 	$(pytest) -n $(JOBS) $(ARGS)
 
 test-sim: package cxx
-	$(pytest) -n $(JOBS) --target=sim --simulator=$(simulator) $(ARGS)
+	$(pytest) -n $(JOBS) --dist=worksteal --target=sim --simulator=$(simulator) $(ARGS)
 
 test-all: test build/nvrtc12
 	$(pytest) -n $(JOBS) --full tests/python/test_compile.py
