@@ -172,6 +172,9 @@ class Run:
         out, lse = self.target.get(tensors["out"]), self.target.get(tensors["lse"])
         exact_out, exact_lse = self.batch.exact(options)
         bound = oracle.BOUNDS[self.batch.spec["dtype"]]
+        if self.target.device != "cpu" and self.batch.q.itemsize == 2:
+            # A GPU rounds rotated operands, and keys with a scale each, to 16 bits once more.
+            bound *= 3 if "rope" in options else 2 if "k_scale" in options else 1
         oracle.assert_rows_close(out, exact_out, bound)
         oracle.assert_lse_close(lse, exact_lse, bound)
         assert (out.double()[exact_lse == FILL] == FILL).all()
