@@ -147,10 +147,13 @@ TEST_P(CpuBuild, KeysThatNoQuerySeesAreNeverRead) {
 }
 
 TEST_P(CpuBuild, BitsDoNotDependOnHowAPromptIsChunked) {
-  for (const bool options : {false, true}) {
+  for (const u32 features :
+       std::vector<u32>{0, kSoftCap, kAlibi, kRope, kSoftCap | kAlibi | kRope}) {
     Case test(kFormats, 150, 170, 3);
-    if (options) add_score_options(test.problem);
-    if (options) test.problem.visibility.window_left = 77;
+    add_score_options(test.problem);
+    test.problem.features = features;
+    test.problem.scale = 0.17F;  // A power of two would hide how products are rounded.
+    if (test.has(kRope)) test.problem.visibility.window_left = 77;
     test.run(attend);
     const std::vector<u8> out = test.out.bytes();
     const std::vector<u8> lse = test.lse.bytes();
@@ -159,7 +162,8 @@ TEST_P(CpuBuild, BitsDoNotDependOnHowAPromptIsChunked) {
       for (int first = 0; first < test.queries; first += size) {
         test.run(attend, test.chunk(first, lesser(first + size, test.queries)));
       }
-      EXPECT_TRUE(test.out.bytes() == out && test.lse.bytes() == lse) << "chunks of " << size;
+      EXPECT_TRUE(test.out.bytes() == out && test.lse.bytes() == lse)
+          << "chunks of " << size << ", features " << features;
     }
   }
 }

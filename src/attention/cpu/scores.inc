@@ -1,13 +1,17 @@
 // From dot products to weights. `scores` is [key][vectors], for the places `span` of a tile.
 
-inline void cap_and_bias(const Problem& problem, const Panel& panel, int first_key, KeyRange span,
-                         Floats* scores) {
+inline void scale_and_cap(const Problem& problem, int count, Floats* scores) {
+  for (int i = 0; i < count; ++i) scores[i] *= problem.scale;
+  if ((problem.features & kSoftCap) == 0) return;
+  for (int i = 0; i < count; ++i) scores[i] = capped(scores[i], problem.soft_cap);
+}
+
+/// It is a pass of its own because a sum of two products can be fused in two ways, and compilers
+/// choose differently for each vector of a panel.
+inline void add_alibi(const Panel& panel, int first_key, KeyRange span, Floats* scores) {
   for (int key = first_key + span.begin; key < first_key + span.end; ++key) {
     for (int n = 0; n < panel.vectors; ++n, ++scores) {
-      Floats score = *scores * problem.scale;
-      if ((problem.features & kSoftCap) != 0) score = capped(score, problem.soft_cap);
-      const Floats distance = __builtin_convertvector(key - panel.nearest_key[n], Floats);
-      *scores = score + panel.slope[n] * distance;
+      *scores += panel.slope[n] * __builtin_convertvector(key - panel.nearest_key[n], Floats);
     }
   }
 }
@@ -43,9 +47,10 @@ inline void update_softmax(Panel& panel, float scale, int value_dim, int keys, F
 /// Panels of every width share one copy, so that a compiler cannot fuse their sums differently.
 [[gnu::noinline]] inline void weigh_keys(const Problem& problem, int value_dim, int first_key,
                                          KeyRange span, Panel& panel, Floats* scores) {
-  if ((problem.features & (kSoftCap | kAlibi)) != 0) {
-    cap_and_bias(problem, panel, first_key, span, scores);
-  }
+  const int keys = span.end - span.begin;
+  if ((problem.features & (kSoftCap | kAlibi)) != 0)
+    scale_and_cap(problem, keys * panel.vectors, scores);
+  if ((problem.features & kAlibi) != 0) add_alibi(panel, first_key, span, scores);
   if (panel.seen_by_all != ~KeySet{0}) hide_unseen_keys(panel, span, scores);
-  update_softmax(panel, softmax_scale(problem), value_dim, span.end - span.begin, scores);
+  update_softmax(panel, softmax_scale(problem), value_dim, keys, scores);
 }
