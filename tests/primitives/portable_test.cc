@@ -215,5 +215,26 @@ TEST_F(Portable, Mma) {
   }
 }
 
+// Poison is found only if NaN comes through a product.
+TEST_F(Portable, MmaKeepsF16SubnormalsInfinitiesAndNans) {
+  const Words codes{0x0001, 0x83FF, 0x0400, 0x7BFF, 0x7C00, 0xFC00, 0x7C01, 0xFFFF, 0x3555};
+  const auto code_of = [&](int thread, int half) {
+    return codes[fragment_row(thread, half) % codes.size()];
+  };
+  // Only column 0 of A and row 0 of B are not zero.
+  const Words in = rows_from(10, [&](int row, int thread) -> u32 {
+    if (thread % 4 != 0) return 0;
+    if (row < 2) return code_of(thread, row);
+    return row == 4 ? kF16.code(1) : 0;
+  });
+  Words out = output_of(kPortableCases, {.which = Case::kMma, .type = Element::kF16}, in,
+                        std::size_t{4} * kThreads, {});
+  for (u32& word : out) word = std::isnan(std::bit_cast<float>(word)) ? float_bits(kNan) : word;
+  EXPECT_TRUE(same_words(out, rows_from(4, [&](int i, int thread) {
+                           const double value = kF16.value(code_of(thread, i / 2));
+                           return float_bits(std::isnan(value) ? kNan : value);
+                         })));
+}
+
 }  // namespace
 }  // namespace pagewarp::test

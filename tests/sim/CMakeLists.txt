@@ -2,7 +2,8 @@
 include(CheckCXXCompilerFlag)
 
 #How the simulator compiles a kernel.Kernels are to include no standard header, as under NVRTC.
-set(kernel_flags -std=c++20 -O1 -fPIC -shared -pipe -nostdinc -fvisibility=hidden -fno-exceptions
+# Most run only a few times, so the time that -Og saves in compiling outweighs its slower code.
+set(kernel_flags -std=c++20 -Og -fPIC -shared -pipe -nostdinc -fvisibility=hidden -fno-exceptions
                  -fasynchronous-unwind-tables -fno-strict-aliasing -ffp-contract=off -fno-math-errno
                  -Werror=return-type)
 check_cxx_compiler_flag(-ftrivial-auto-var-init=pattern PAGEWARP_HAS_AUTO_VAR_INIT)

@@ -7,8 +7,8 @@
 
 /// Builds a function twice, and picks the vector version where the CPU has it. Products of 16-bit
 /// numbers are exact in a float, so both give the same sums.
-#if defined(__x86_64__) && !defined(__clang__)
-#define PAGEWARP_SIM_VECTORISED __attribute__((target_clones("fma", "default")))
+#if defined(__x86_64__) && !defined(__clang__) && __GNUC__ >= 12
+#define PAGEWARP_SIM_VECTORISED __attribute__((target_clones("arch=x86-64-v3", "default")))
 #else
 #define PAGEWARP_SIM_VECTORISED
 #endif

@@ -46,7 +46,7 @@ std::vector<float> make_table(Format format) {
 }
 
 /// To nearest even. A carry out of the fraction raises the exponent, as it should.
-u32 round_magnitude(Format format, u32 float_bits) {
+[[gnu::always_inline]] inline u32 round_magnitude(Format format, u32 float_bits) {
   const int float_exponent = greater(static_cast<int>(float_bits >> 23), 1);
   const u32 significand = float_bits - ((float_exponent - 1) << 23);
   const int exponent = float_exponent - 127 + format.bias();
@@ -56,39 +56,42 @@ u32 round_magnitude(Format format, u32 float_bits) {
   return (greater(exponent - 1, 0) << format.fraction_bits) + kept;
 }
 
+template <Element kType>
+u32 round_as(float value) {
+  constexpr Format kFormat = kFormats[static_cast<int>(kType)];
+  if (std::isnan(value)) return kFormat.sign() - 1;
+  const u32 magnitude = lesser(round_magnitude(kFormat, std::bit_cast<u32>(std::fabs(value))),
+                               is_fp8(kType) ? kFormat.largest : kFormat.largest + 1);
+  return magnitude | (std::signbit(value) ? kFormat.sign() : 0);
+}
+
+template <Element kType>
+u32 round_pair_as(float low, float high) {
+  return round_as<kType>(low) | round_as<kType>(high) << (8 * element_bytes(kType));
+}
+
+/// By Element.
+const std::array kTables{make_table(kFormats[0]), make_table(kFormats[1]), make_table(kFormats[2]),
+                         make_table(kFormats[3])};
+
 }  // namespace
 
-const float* values_of(Element type) {
-  static const std::array tables{make_table(kFormats[0]), make_table(kFormats[1]),
-                                 make_table(kFormats[2]), make_table(kFormats[3])};
-  return tables[static_cast<int>(type)].data();
-}
+const float* values_of(Element type) { return kTables[static_cast<int>(type)].data(); }
 
 float value_of(Element type, u16 bits) { return values_of(type)[bits]; }
 
-u16 round_to(Element type, float value) {
-  const Format format = kFormats[static_cast<int>(type)];
-  if (std::isnan(value)) return static_cast<u16>(format.sign() - 1);
-  const u32 magnitude = lesser(round_magnitude(format, std::bit_cast<u32>(std::fabs(value))),
-                               is_fp8(type) ? format.largest : format.largest + 1);
-  return static_cast<u16>(std::signbit(value) ? magnitude | format.sign() : magnitude);
+u32 round_pair(Element type, float low, float high) {
+  if (type == Element::kF16) return round_pair_as<Element::kF16>(low, high);
+  if (type == Element::kBF16) return round_pair_as<Element::kBF16>(low, high);
+  return type == Element::kE4M3 ? round_pair_as<Element::kE4M3>(low, high)
+                                : round_pair_as<Element::kE5M2>(low, high);
 }
 
 // A float holds the product exactly, unless it overflows or rounds to zero in either type.
 u32 multiply_pairs(Element type, u32 a, u32 b) {
   const float* values = values_of(type);
-  return round_to(type, values[a & 0xFFFF] * values[b & 0xFFFF]) |
-         u32{round_to(type, values[a >> 16] * values[b >> 16])} << 16;
-}
-
-u32 permute_bytes(u32 a, u32 b, u32 selector) {
-  const u64 bytes = u64{b} << 32 | a;
-  u32 result = 0;
-  for (int i = 0; i < 4; ++i, selector >>= 4) {
-    const u32 byte = bytes >> (8 * (selector & 7)) & 0xFF;
-    result |= ((selector & 8) != 0 ? (byte >> 7) * 0xFF : byte) << (8 * i);
-  }
-  return result;
+  return round_pair(type, values[a & 0xFFFF] * values[b & 0xFFFF],
+                    values[a >> 16] * values[b >> 16]);
 }
 
 }  // namespace pagewarp::sim

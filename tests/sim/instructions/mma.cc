@@ -7,21 +7,43 @@
 namespace pagewarp::sim {
 namespace {
 
+using Word4 = u32 __attribute__((vector_size(16)));
+using Word8 = u32 __attribute__((vector_size(32), aligned(32)));
+using Float4 = float __attribute__((vector_size(16)));
+
 struct MatrixLoad {
   const u8* row;
   u32* out;
 };
 
-void spread_matrices(Lanes<MatrixLoad> lanes, bool transposed) {
-  u16 rows[kLanes][8];
-  for (int lane = 0; lane < kLanes; ++lane) std::memcpy(rows[lane], lanes[lane].row, kChunkBytes);
-  for (int lane = 0; lane < kLanes; ++lane) {
-    const int quad = lane / 4;
-    const int pair = 2 * (lane % 4);
-    for (int matrix = 0; matrix < 4; ++matrix) {
-      const auto* m = &rows[8 * matrix];
-      lanes[lane].out[matrix] = transposed ? m[pair][quad] | u32{m[pair + 1][quad]} << 16
-                                           : m[quad][pair] | u32{m[quad][pair + 1]} << 16;
+void spread_matrices(Lanes<MatrixLoad> lanes) {
+  for (int quad = 0; quad < 8; ++quad) {
+    Word4 rows[4];  // Row `quad` of each matrix.
+    for (int matrix = 0; matrix < 4; ++matrix)
+      std::memcpy(&rows[matrix], lanes[(8 * matrix) + quad].row, kChunkBytes);
+#pragma GCC unroll 4
+    for (int place = 0; place < 4; ++place) {
+      const Word4 out{rows[0][place], rows[1][place], rows[2][place], rows[3][place]};
+      std::memcpy(lanes[(4 * quad) + place].out, &out, sizeof(out));
+    }
+  }
+}
+
+void spread_transposed_matrices(Lanes<MatrixLoad> lanes) {
+  for (int place = 0; place < 4; ++place) {
+    Word4 rows[2][4];  // Rows 2 * place and the next, by word, of all four matrices.
+    for (int i = 0; i < 2; ++i) {
+      for (int matrix = 0; matrix < 4; ++matrix) {
+        Word4 row;
+        std::memcpy(&row, lanes[(8 * matrix) + (2 * place) + i].row, kChunkBytes);
+        for (int word = 0; word < 4; ++word) rows[i][word][matrix] = row[word];
+      }
+    }
+    for (int word = 0; word < 4; ++word) {
+      const Word4 even = (rows[0][word] & 0xFFFF) | rows[1][word] << 16;
+      const Word4 odd = rows[0][word] >> 16 | (rows[1][word] & 0xFFFF0000);
+      std::memcpy(lanes[(8 * word) + place].out, &even, sizeof(even));
+      std::memcpy(lanes[(8 * word) + 4 + place].out, &odd, sizeof(odd));
     }
   }
 }
@@ -29,29 +51,65 @@ void spread_matrices(Lanes<MatrixLoad> lanes, bool transposed) {
 struct Product {
   float* d;
   const u32* a;
-  u32 b[2];
+  Vector<u32, 2> b;
 };
 
-PAGEWARP_SIM_VECTORISED void multiply(Lanes<Product> lanes, UnitReader values) {
-  QuadRows a[8];
-  Float8 b[kDepth];
-  for (int lane = 0; lane < kLanes; ++lane) {
-    a[lane / 4].unpack(lanes[lane].a, lane % 4, values);
-    for (int r = 0; r < 2; ++r) {
-      const int k = 8 * r + 2 * (lane % 4);
-      b[k][lane / 4] = values[lanes[lane].b[r] & 0xFFFF];
-      b[k + 1][lane / 4] = values[lanes[lane].b[r] >> 16];
-    }
+/// The floats in the lower and the upper halves of eight registers.
+struct Halves {
+  Float8 at[2];
+
+  [[gnu::always_inline]] void unpack(const Word8& pairs, Element type) {
+    widen(pairs << 16, type, at[0]);
+    widen(pairs & 0xFFFF0000, type, at[1]);
   }
-  for (int quad = 0; quad < 8; ++quad) {
-    Float8 sums[2] = {};
-    for (int k = 0; k < kDepth; ++k) {
-      sums[0] += a[quad].at[0][k] * b[k];
-      sums[1] += a[quad].at[1][k] * b[k];
+
+ private:
+  [[gnu::always_inline]] static void widen(const Word8& upper_half, Element type, Float8& out) {
+    Word8 bits = upper_half;
+    if (type == Element::kF16) {
+      // No step makes a subnormal float, since some CPUs are very slow with those.
+      constexpr u32 kExponentStep = 1U << 23;
+      const Word8 fields = (bits & 0x7FFF0000) >> 3;
+      const Word8 normal = fields + ((127 - 15) * kExponentStep);
+      const Float8 subnormal = reinterpret_cast<Float8>(normal + kExponentStep) - 0x1p-14F;
+      const Word8 finite = fields < kExponentStep ? reinterpret_cast<Word8>(subnormal) : normal;
+      bits = (bits & 0x80000000) | (fields < 31 * kExponentStep ? finite : fields | 0x7F800000);
     }
+    out = reinterpret_cast<Float8>(bits);
+  }
+};
+
+PAGEWARP_SIM_VECTORISED void multiply(Lanes<Product> lanes, Element type) {
+  Word8 a_pairs[kLanes / 2];  // The registers of two lanes each.
+  Word8 b_pairs[kDepth / 2];  // By k / 2, then by column.
+  for (int lane = 0; lane < kLanes; ++lane) {
+    std::memcpy(reinterpret_cast<Word4*>(a_pairs) + lane, lanes[lane].a, sizeof(Word4));
+    for (int r = 0; r < 2; ++r) b_pairs[(4 * r) + (lane % 4)][lane / 4] = lanes[lane].b.at[r];
+  }
+  Halves a[kLanes / 2];
+  Halves b[kDepth / 2];
+  for (int i = 0; i < kLanes / 2; ++i) a[i].unpack(a_pairs[i], type);
+  for (int i = 0; i < kDepth / 2; ++i) b[i].unpack(b_pairs[i], type);
+
+  for (int quad = 0; quad < 8; ++quad) {
+    Float8 upper{};
+    Float8 lower{};
+#pragma GCC unroll 16
+    for (int k = 0; k < kDepth; ++k) {
+      const int place = k / 2 % 4;
+      const int r = (4 * (place % 2)) + (2 * (k / 8));
+      const Float8& registers = a[(2 * quad) + (place / 2)].at[k % 2];
+      upper += registers[r] * b[k / 2].at[k % 2];
+      lower += registers[r + 1] * b[k / 2].at[k % 2];
+    }
+#pragma GCC unroll 4
     for (int place = 0; place < 4; ++place) {
-      float* d = lanes[4 * quad + place].d;
-      for (int i = 0; i < 4; ++i) d[i] += sums[i / 2][2 * place + i % 2];
+      float* target = lanes[(4 * quad) + place].d;
+      const int column = 2 * place;
+      Float4 d;
+      std::memcpy(&d, target, sizeof(d));
+      d += Float4{upper[column], upper[column + 1], lower[column], lower[column + 1]};
+      std::memcpy(target, &d, sizeof(d));
     }
   }
 }
@@ -61,14 +119,13 @@ PAGEWARP_SIM_VECTORISED void multiply(Lanes<Product> lanes, UnitReader values) {
 void load_matrices(u32* out, u32 row, bool transposed, Site site) {
   Block& block = Block::enter(transposed ? "load_matrices_transposed" : "load_matrices", site);
   MatrixLoad mine{block.shared.at(row, kChunkBytes, kChunkBytes), out};
-  block.scheduler.converge(mine,
-                           [&](Lanes<MatrixLoad> lanes) { spread_matrices(lanes, transposed); });
+  block.scheduler.converge(mine, transposed ? spread_transposed_matrices : spread_matrices);
 }
 
-void mma(Element type, float* d, const u32* a, u32 b0, u32 b1, Site site) {
-  Product mine{d, a, {b0, b1}};
+void mma(Element type, float* d, const u32* a, Vector<u32, 2> b, Site site) {
+  Product mine{d, a, b};
   Block::enter("mma", site).scheduler.converge(mine, [&](Lanes<Product> lanes) {
-    multiply(lanes, UnitReader(type));
+    multiply(lanes, type);
   });
 }
 

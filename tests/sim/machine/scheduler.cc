@@ -7,7 +7,6 @@
 namespace pagewarp::sim {
 namespace {
 
-constexpr u32 kAllLanes = ~0U;
 constexpr int kTurnsPerWeighting = 256;  // On average.
 constexpr int kWeightOctaves = 12;
 
@@ -43,12 +42,14 @@ void Scheduler::run(const std::function<void()>& body, const std::function<bool(
   body_ = &body;
   while (live_warps_ > 0) {
     advance(false);
-    turn_warp_ = pick_warp();
-    if (turn_warp_ < 0) {
+    const int warp = pick_warp();
+    if (warp < 0) {
       if (!wake_lingering_warp() && !advance(true)) report_deadlock();
       continue;
     }
-    turn_lanes_ = warps_[turn_warp_].runnable;
+    turn_warp_ = &warps_[warp];
+    turn_threads_ = &threads_[static_cast<std::size_t>(warp) * kLanes];
+    turn_lanes_ = turn_warp_->runnable;
     turn_ascends_ = random_.one_in(2);
     host_.switch_to(next_in_turn());
     if (!report_.empty()) throw Fault(report_);
@@ -74,20 +75,6 @@ void Scheduler::run_body() {
                    ": ", error.what());
     turn_lanes_ = 0;
   }
-}
-
-Fiber& Scheduler::next_in_turn() {
-  if (turn_lanes_ == 0) return host_;
-  const int lane =
-      turn_ascends_ ? std::countr_zero(turn_lanes_) : kLanes - 1 - std::countl_zero(turn_lanes_);
-  turn_lanes_ &= ~(1U << lane);
-  current_ = &threads_[turn_warp_ * kLanes + lane];
-  return *current_->fiber;
-}
-
-void Scheduler::yield() {
-  Fiber& mine = *current_->fiber;
-  mine.switch_to(next_in_turn());
 }
 
 void Scheduler::sleep(WaitList& list, const Explanation& waits_for) {
@@ -123,26 +110,11 @@ bool Scheduler::wake_lingering_warp() {
   return false;
 }
 
-bool Scheduler::join_warp(void* operands) {
-  const Thread& thread = *current_;
-  Warp& warp = warps_[thread.warp()];
-  if (warp.converging != 0) {
-    const Thread& other = threads_[thread.warp() * kLanes + std::countr_zero(warp.converging)];
-    if (other.instruction != thread.instruction &&
-        std::strcmp(other.instruction, thread.instruction) != 0) {
-      fail("the warp has diverged: thread ", other.index, " is in ", other.instruction, " at ",
-           other.site);
-    }
-  }
-  warp.operands[thread.lane()] = operands;
-  warp.converging |= 1U << thread.lane();
-  if (warp.converging != kAllLanes) {
-    warp.runnable &= ~warp.converging;
-    return false;
-  }
-  warp.converging = 0;
-  warp.runnable = kAllLanes;
-  return true;
+void Scheduler::check_not_diverged() const {
+  const Thread& other = turn_threads_[std::countr_zero(turn_warp_->converging)];
+  if (std::strcmp(other.instruction, current_->instruction) == 0) return;
+  fail("the warp has diverged: thread ", other.index, " is in ", other.instruction, " at ",
+       other.site);
 }
 
 void Scheduler::draw_weights() {

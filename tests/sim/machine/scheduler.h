@@ -5,6 +5,7 @@
 #pragma once
 
 #include <array>
+#include <bit>
 #include <functional>
 #include <span>
 #include <string>
@@ -17,6 +18,7 @@
 namespace pagewarp::sim {
 
 inline constexpr int kLanes = 32;
+inline constexpr u32 kAllLanes = ~0U;
 inline constexpr int kMaxWarps = 32;
 inline constexpr int kWarpgroupThreads = 128;
 
@@ -33,8 +35,8 @@ struct Thread {
   const Explanation* waits_for = nullptr;
   Fiber* fiber = nullptr;
 
-  [[nodiscard]] int warp() const { return index / kLanes; }
-  [[nodiscard]] int lane() const { return index % kLanes; }
+  [[nodiscard]] int warp() const { return static_cast<int>(static_cast<u32>(index) / kLanes); }
+  [[nodiscard]] int lane() const { return index & (kLanes - 1); }
 };
 
 /// Every lane's operands of a warp-wide instruction.
@@ -63,7 +65,12 @@ class Scheduler {
   // The rest is called by the running thread.
 
   [[nodiscard]] Thread& current() const { return *current_; }
-  void yield();
+
+  [[gnu::always_inline]] void yield() {
+    Fiber& mine = *current_->fiber;
+    mine.switch_to(next_in_turn());
+  }
+
   void sleep(WaitList& list, const Explanation& waits_for);
 
   /// Sleeps for as long as any other warp can run.
@@ -72,7 +79,7 @@ class Scheduler {
   /// Waits for all 32 lanes. The last one calls `execute(Lanes<Operands>)`.
   template <class Operands, class Execute>
   void converge(Operands& mine, const Execute& execute) {
-    if (join_warp(&mine)) execute(Lanes<Operands>(warps_[current_->warp()].operands));
+    if (join_warp(&mine)) execute(Lanes<Operands>(turn_warp_->operands));
     yield();
   }
 
@@ -83,12 +90,14 @@ class Scheduler {
     u32 converging = 0;
     u32 lingering = 0;
     int weight = 1;
+    const char* instruction = nullptr;  ///< Of the lanes that are converging.
     std::array<void*, kLanes> operands{};
   };
 
   static void thread_main();
   void run_body();
   bool join_warp(void* operands);
+  void check_not_diverged() const;
   Fiber& next_in_turn();
   void draw_weights();
   int pick_warp();
@@ -106,9 +115,39 @@ class Scheduler {
 
   Fiber host_;
   Thread* current_ = nullptr;
-  int turn_warp_ = 0;
-  u32 turn_lanes_ = 0;  ///< Those that have yet to run in this turn.
+  Warp* turn_warp_ = nullptr;
+  Thread* turn_threads_ = nullptr;  ///< Those of `turn_warp_`.
+  u32 turn_lanes_ = 0;              ///< Those that have yet to run in this turn.
   bool turn_ascends_ = true;
 };
+
+// These two run for each lane of each warp-wide instruction, so they must be inlined.
+
+[[gnu::always_inline]] inline bool Scheduler::join_warp(void* operands) {
+  const Thread& thread = *current_;
+  Warp& warp = *turn_warp_;
+  if (warp.instruction != thread.instruction) {
+    if (warp.converging != 0) check_not_diverged();
+    warp.instruction = thread.instruction;
+  }
+  warp.operands[thread.lane()] = operands;
+  warp.converging |= 1U << thread.lane();
+  if (warp.converging != kAllLanes) {
+    warp.runnable &= ~warp.converging;
+    return false;
+  }
+  warp.converging = 0;
+  warp.runnable = kAllLanes;
+  return true;
+}
+
+[[gnu::always_inline]] inline Fiber& Scheduler::next_in_turn() {
+  if (turn_lanes_ == 0) return host_;
+  const int lane =
+      turn_ascends_ ? std::countr_zero(turn_lanes_) : kLanes - 1 - std::countl_zero(turn_lanes_);
+  turn_lanes_ &= ~(1U << lane);
+  current_ = turn_threads_ + lane;
+  return *current_->fiber;
+}
 
 }  // namespace pagewarp::sim

@@ -6,6 +6,7 @@
 #include "kernels/mistakes.h"
 #include "pagewarp/error.h"
 #include "primitives/device_words.h"
+#include "primitives/formats.h"
 
 namespace pagewarp::test {
 
@@ -79,8 +80,8 @@ inline Words pipeline_sums() {
 inline std::string pipeline_outcome(Mistake mistake,
                                     const Kernel& kernel = load(pipeline_source())) {
   const DeviceWords in(device(), words_from(kPipelineSteps * kTileBytes / 4, [](int i) {
-                         return encode(Element::kBF16, small_integer(2 * i)) |
-                                encode(Element::kBF16, small_integer((2 * i) + 1)) << 16;
+                         return kBF16.code(small_integer(2 * i)) |
+                                kBF16.code(small_integer((2 * i) + 1)) << 16;
                        }));
   return outcome(kernel, {.map = device().tensor_map(tiles_at(in.data())), .mistake = mistake},
                  pipeline_sums());

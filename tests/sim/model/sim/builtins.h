@@ -51,6 +51,12 @@ PW_SIM_MIN_MAX(unsigned long long, unsigned long long, unsigned long long)
 
 inline float min(float a, float b) { return fminf(a, b); }
 inline float max(float a, float b) { return fmaxf(a, b); }
+inline double min(double a, double b) { return fmin(a, b); }
+inline double max(double a, double b) { return fmax(a, b); }
+inline double min(float a, double b) { return fmin(double{a}, b); }
+inline double max(float a, double b) { return fmax(double{a}, b); }
+inline double min(double a, float b) { return fmin(a, double{b}); }
+inline double max(double a, float b) { return fmax(a, double{b}); }
 inline float abs(float x) { return fabsf(x); }
 inline long long abs(long long x) { return x < 0 ? -x : x; }
 inline float rsqrtf(float x) { return 1.0F / sqrtf(x); }

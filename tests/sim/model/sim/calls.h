@@ -59,9 +59,8 @@ void yield();
 
 float value_of(Element type, u16 bits);
 /// To nearest even. FP8 saturates.
-u16 round_to(Element type, float value);
+u32 round_pair(Element type, float low, float high);
 u32 multiply_pairs(Element type, u32 a, u32 b);
-u32 permute_bytes(u32 a, u32 b, u32 selector);
 
 // cp_async.cuh
 
@@ -86,7 +85,8 @@ void tma_load(u32 target, const TensorMap& map, const int* coordinates, int rank
 // mma.cuh
 
 void load_matrices(u32* out, u32 row, bool transposed, Site site);
-void mma(Element type, float* d, const u32* a, u32 b0, u32 b1, Site site);
+/// B is one argument so that all are passed in registers, which saves a stall in every call.
+void mma(Element type, float* d, const u32* a, Vector<u32, 2> b, Site site);
 
 // wgmma.cuh
 

@@ -16,6 +16,11 @@ inline double rounded_angle(float x) {
   return kTurn * (flush_subnormal(x) * static_cast<float>(1 / kTurn));
 }
 
+inline u32 select_byte(u64 bytes, u32 nibble) {
+  const u32 byte = bytes >> (8 * (nibble & 7)) & 0xFF;
+  return (nibble & 8) != 0 ? (byte >> 7) * 0xFF : byte;
+}
+
 }  // namespace pagewarp::sim
 
 namespace pagewarp::ptx {
@@ -39,7 +44,7 @@ inline float cos(float x) { return static_cast<float>(__builtin_cos(sim::rounded
 template <Element kType>
 inline u32 pack(float low, float high) {
   static_assert(element_bytes(kType) == 2);
-  return u32{sim::round_to(kType, low)} | u32{sim::round_to(kType, high)} << 16;
+  return sim::round_pair(kType, low, high);
 }
 
 template <int kHalf>
@@ -53,7 +58,12 @@ inline u32 multiply_pairs(u32 a, u32 b) {
   return sim::multiply_pairs(kType, a, b);
 }
 
-inline u32 permute_bytes(u32 a, u32 b, u32 selector) { return sim::permute_bytes(a, b, selector); }
+inline u32 permute_bytes(u32 a, u32 b, u32 selector) {
+  const u64 bytes = u64{b} << 32 | a;
+  return sim::select_byte(bytes, selector) | sim::select_byte(bytes, selector >> 4) << 8 |
+         sim::select_byte(bytes, selector >> 8) << 16 |
+         sim::select_byte(bytes, selector >> 12) << 24;
+}
 
 #if PW_FEATURE_ARCH >= 89
 
@@ -65,7 +75,7 @@ inline u32 f16_pair_from_e4m3(u16 bytes) {
 template <Element kType>
 inline u16 pack_fp8(float low, float high) {
   static_assert(is_fp8(kType));
-  return static_cast<u16>(sim::round_to(kType, low) | sim::round_to(kType, high) << 8);
+  return static_cast<u16>(sim::round_pair(kType, low, high));
 }
 
 #endif

@@ -18,7 +18,7 @@ inline void load_matrices_transposed(u32 (&out)[4], SharedAddress row, PW_SITE) 
 template <Element kType>
 inline void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1, PW_SITE) {
   static_assert(element_bytes(kType) == 2);
-  sim::mma(kType, d, a, b0, b1, site);
+  sim::mma(kType, d, a, {{b0, b1}}, site);
 }
 
 }  // namespace pagewarp::ptx
