@@ -1,6 +1,7 @@
 #include "attention/choose.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <string_view>
@@ -43,26 +44,43 @@ int operand_registers(const KernelConfig& config) {
          queries;
 }
 
+struct HopperTile {
+  int keys;
+  bool query_in_registers;
+  int query_stages;
+};
+
+/// The fastest first.
+constexpr std::array<HopperTile, 8> kHopperTiles{{{128, true, 1},
+                                                  {128, false, 2},
+                                                  {96, false, 2},
+                                                  {128, false, 1},
+                                                  {96, false, 1},
+                                                  {80, false, 1},
+                                                  {64, false, 2},
+                                                  {64, false, 1}}};
+
 KernelChoice choose_wide_hopper(const AttentionSpec& spec, const DeviceLimits& limits,
                                 u32 features) {
-  // The rest of a thread's 224 go to addresses, the softmax, and whatever the features keep.
-  const int spare_registers = (features & (kAlibi | kAnyMask | kVariant)) != 0 ? 176 : 192;
   KernelConfig config = base_config(KernelKind::kWideHopper, spec, features);
-  config.math_warps = 8;
+  // With small heads the softmax outweighs the products, and a third warpgroup hides more of it.
+  const bool three_groups =
+      std::max(config.head_dim, config.value_dim) <= 64 && !is_fp8(config.kv_type);
+  config.math_warps = three_groups ? 12 : 8;
   config.kv_stages = 2;
-  for (const int keys : {128, 96, 80, 64}) {
-    config.tile_keys = keys;
-    // Rows are converted eight at a time, in two rounds by each of two warps.
-    const bool converts = config.keys().converted() || config.values().converted();
-    if (converts && keys % 32 != 0) continue;
-    if (operand_registers(config) <= spare_registers && fits(config, limits)) break;
-  }
-  // Queries in registers spare shared memory a fifth of its traffic, and free their buffer at once.
-  config.query_in_registers = true;
-  if (operand_registers(config) > spare_registers) {
-    config.query_in_registers = false;
-    config.query_stages = 2;
-    if (!fits(config, limits)) config.query_stages = 1;
+  // The rest of a thread's registers go to addresses, the softmax, and whatever the features keep.
+  const int registers =
+      (three_groups ? 128 : 192) - (config.has(kAlibi | kAnyMask | kVariant) ? 16 : 0);
+  const bool converts = config.keys().converted() || config.values().converted();
+
+  // Queries in registers spare shared memory a fifth of its traffic. Otherwise a second buffer lets
+  // the next task's arrive early, which is worth a somewhat smaller tile of keys.
+  for (const HopperTile tile : kHopperTiles) {
+    if (converts && tile.keys % 32 != 0) continue;  // Each warp converts rows eight at a time.
+    config.tile_keys = tile.keys;
+    config.query_in_registers = tile.query_in_registers;
+    config.query_stages = tile.query_stages;
+    if (operand_registers(config) <= registers && fits(config, limits)) break;
   }
   return {.config = config,
           .least_box_keys = 8,
@@ -88,7 +106,7 @@ KernelChoice choose_narrow(const AttentionSpec& spec, const DeviceLimits& limits
   config.math_warps = 8;
   config.tile_keys =
       std::max(config.head_dim, config.value_dim) <= 64 && !is_fp8(config.kv_type) ? 32 : 16;
-  config.kv_stages = is_fp8(config.kv_type) ? 3 : 2;
+  config.kv_stages = 2;
   while (!fits(config, limits)) config.math_warps /= 2;
   config.features = features;
   const int rows = std::min(spec.query_heads / spec.kv_heads * spec.max_query_len, kNarrowRows);
@@ -99,7 +117,7 @@ KernelChoice choose_narrow(const AttentionSpec& spec, const DeviceLimits& limits
                    .merge = ceil_div(rows, 8),
                    .least_piece = 1,
                    .spare_percent = 15,
-                   .step_time = 100}};
+                   .step_time = 65}};
 }
 
 /// Applies the overrides for this kernel, then fills in what follows from its config.

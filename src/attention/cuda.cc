@@ -153,16 +153,16 @@ class CudaBackend final : public Backend {
     return programs_.emplace_back(std::move(program));
   }
 
-  /// Makes tensor maps for whichever of K and V is used as it is stored, if the cache allows.
+  /// Makes tensor maps for whichever of K and V TMA can load, if the cache allows.
   void describe_boxes(const KernelChoice& wide) {
     const Problem& problem = args_.run.problem;
     // A box never crosses a page or a tile, and covers whole swizzle patterns of 8 rows.
-    const int box_keys = std::gcd(spec_.page_size, wide.config.tile_keys);
+    const int box_keys = std::gcd(spec_.page_size, wide.config.box_span());
     const bool usable = box_keys >= wide.least_box_keys && box_keys % 8 == 0 &&
                         suits_tma(problem.k, problem) && suits_tma(problem.v, problem);
     args_.box_keys = usable ? box_keys : 0;
     const auto describe = [&](TensorMap& map, const KvRows& rows, const Route& route) {
-      if (usable && !route.converted())
+      if (usable && route.boxes())
         map = device_.tensor_map(map_shape(rows, problem, route, box_keys));
     };
     describe(args_.k_map, problem.k, wide.config.keys());

@@ -30,6 +30,7 @@ class Ring {
     }
   }
 
+  [[nodiscard]] PW_INLINE int stage() const { return stage_; }
   [[nodiscard]] PW_INLINE StageTile tile() const { return {tiles_ + (stage_ * StageTile::kBytes)}; }
 
   PW_INLINE void wait_until_empty() const { ptx::mbarrier_wait(empty_barrier(), parity_ ^ 1); }

@@ -29,6 +29,9 @@ struct Route {
   [[nodiscard]] constexpr bool staged() const { return stored != operand; }
   [[nodiscard]] constexpr bool converted() const { return staged() || scaled || rotated; }
 
+  /// Whether TMA can load it. Scales and rotations need each row's place, which boxes skip.
+  [[nodiscard]] constexpr bool boxes() const { return !scaled && !rotated; }
+
   [[nodiscard]] constexpr int operand_bytes(int rows) const {
     return rows * round_up(dim * element_bytes(operand), 128);
   }
@@ -93,6 +96,14 @@ struct KernelConfig {
     return (math_warps * 32) + (kind == KernelKind::kWideHopper ? 128 : 0);
   }
 
+  /// On Hopper, how many of the four loading warps fill each tile.
+  [[nodiscard]] constexpr int warps_per_ring() const { return values().staged() ? 4 : 2; }
+
+  /// On Hopper, the keys that one warp's TMA boxes cover. A warp that widens rows loads its own.
+  [[nodiscard]] constexpr int box_span() const {
+    return values().staged() ? tile_keys / warps_per_ring() : tile_keys;
+  }
+
   /// Rows of a work item, for each KV head.
   [[nodiscard]] constexpr int tile_rows() const {
     return kind == KernelKind::kNarrow ? kNarrowRows : math_warps * fragments * 16;
@@ -103,11 +114,10 @@ struct KernelConfig {
       return math_warps * (keys().bytes_with_stored_ring(tile_keys, kv_stages) +
                            values().bytes_with_stored_ring(tile_keys, kv_stages));
     }
-    const int barriers =
-        kind == KernelKind::kWideHopper ? 16 * (query_stages + (2 * kv_stages)) : 0;
+    const int barriers_and_tasks = kind == KernelKind::kWideHopper ? 1024 : 0;
     return (query_stages * queries().operand_bytes(tile_rows())) +
            keys().bytes_with_operand_ring(tile_keys, kv_stages) +
-           values().bytes_with_operand_ring(tile_keys, kv_stages) + barriers;
+           values().bytes_with_operand_ring(tile_keys, kv_stages) + barriers_and_tasks;
   }
 };
 

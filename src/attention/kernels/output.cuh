@@ -80,29 +80,40 @@ class RowResult {
   float lse_ = 0;
 };
 
-/// A quad writes its row's 32 columns from `first_column`, of which each lane has four pairs.
-PW_INLINE void write_quad(const RowResult& result, bool exists, int first_column,
-                          const float (&pairs)[4][2]) {
+/// The whole warp writes one of each thread's two rows. Nothing branches before the stores, so
+/// the shuffles of all columns overlap.
+PW_INLINE void write_half(const RowResult& result, const float (&sums)[kSumCount], int half,
+                          bool exists) {
+  const auto value = [&](int pair, int second) {
+    const int i = (4 * pair) + (2 * half) + second;
+    return result.value(sums[i], column_of(i) + (2 * lane_in_quad()));
+  };
   if constexpr (kOutType == Element::kF32) {
+    if (!exists) return;
     PW_UNROLL
-    for (int j = 0; j < 4; ++j) {
-      const int column = first_column + (8 * j) + (2 * lane_in_quad());
-      if (exists && column < kValueDim)
-        result.store(column, Vector<float, 2>{{pairs[j][0], pairs[j][1]}});
+    for (int pair = 0; pair < kValueDim / 8; ++pair) {
+      result.store((8 * pair) + (2 * lane_in_quad()),
+                   Vector<float, 2>{{value(pair, 0), value(pair, 1)}});
     }
   } else {
-    // The lanes trade pairs, so that each stores eight adjacent columns.
-    Vector<u32, 4> words;
+    // The lanes of a quad trade pairs, so that each has eight adjacent columns of every 32.
+    Vector<u32, 4> words[kSumCount / 16];
     PW_UNROLL
-    for (int j = 0; j < 4; ++j) words.at[j] = round_pair<kOutType>(pairs[j][0], pairs[j][1]);
-    quad_transpose(words);
-    const int column = first_column + (8 * lane_in_quad());
-    if (!exists || column >= kValueDim) return;
-    if constexpr (is_fp8(kOutType)) {
-      result.store(column, Vector<u32, 2>{{words.at[0] | (words.at[1] << 16),
-                                           words.at[2] | (words.at[3] << 16)}});
-    } else {
-      result.store(column, words);
+    for (int pair = 0; pair < kSumCount / 4; ++pair) {
+      words[pair / 4].at[pair % 4] = round_pair<kOutType>(value(pair, 0), value(pair, 1));
+      if (pair % 4 == 3) quad_transpose(words[pair / 4]);
+    }
+    if (!exists) return;
+    PW_UNROLL
+    for (int group = 0; group < kSumCount / 16; ++group) {
+      const int column = (32 * group) + (8 * lane_in_quad());
+      const u32(&at)[4] = words[group].at;
+      if (column >= kValueDim) break;
+      if constexpr (is_fp8(kOutType)) {
+        result.store(column, Vector<u32, 2>{{at[0] | (at[1] << 16), at[2] | (at[3] << 16)}});
+      } else {
+        result.store(column, words[group]);
+      }
     }
   }
 }
@@ -110,23 +121,16 @@ PW_INLINE void write_quad(const RowResult& result, bool exists, int first_column
 /// The whole warp writes a fragment that has seen all of its keys.
 PW_INLINE void write_fragment(const RunArgs& args, const Task& task, int kv_head,
                               const Fragment& fragment) {
+  const auto result_of = [&](int half, RowTotal total) {
+    return RowResult(args, task, task.place_of(args.problem, kv_head, fragment.row(half)), total);
+  };
+  const RowTotal totals[2] = {fragment.total(0), fragment.total(1)};
+  const RowResult results[2] = {result_of(0, totals[0]), result_of(1, totals[1])};
   PW_UNROLL
   for (int half = 0; half < 2; ++half) {
-    if (fragment.first_row + (8 * half) >= task.rows) break;
     const bool exists = fragment.row(half) < task.rows;
-    const RowPlace row = task.place_of(args.problem, kv_head, fragment.row(half));
-    const RowResult result(args, task, row, fragment.total(half));
-    if (exists && lane_in_quad() == 0) result.store_lse();
-    PW_UNROLL
-    for (int group = 0; group < kSumCount / 16; ++group) {
-      float pairs[4][2];
-      PW_UNROLL
-      for (int j = 0; j < 8; ++j) {
-        const int i = (16 * group) + (4 * (j / 2)) + (2 * half) + (j % 2);
-        pairs[j / 2][j % 2] = result.value(fragment.sums[i], column_of(i) + (2 * lane_in_quad()));
-      }
-      write_quad(result, exists, 32 * group, pairs);
-    }
+    write_half(results[half], fragment.sums, half, exists);
+    if (exists && lane_in_quad() == 0) results[half].store_lse();
   }
 }
 

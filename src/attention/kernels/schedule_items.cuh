@@ -113,6 +113,8 @@ class ItemList {
     const auto narrow = static_cast<float>(narrow_steps * args_.narrow.cost.step_time);
     const auto wide = static_cast<float>(wide_steps * args_.wide.cost.step_time);
     const int sms = args_.shared_sms;
+    // With memory that busy, the wide kernel's loads would queue; it is quicker to go in turn.
+    if (narrow > 3 * wide) return sms;
     // Rounding down would delay the smaller share the most, so it is the one that rounds up.
     const float exact = static_cast<float>(sms) * lesser(narrow, wide) / (narrow + wide);
     const int smaller = lesser(static_cast<int>(exact) + 1, sms - 1);

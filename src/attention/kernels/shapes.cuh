@@ -39,6 +39,7 @@ struct Side {
   static constexpr bool kRotated = kRoute.rotated;
   static constexpr bool kStaged = kRoute.staged();
   static constexpr bool kConverted = kRoute.converted();
+  static constexpr bool kBoxes = kRoute.boxes();
 
   using StoredTile = Tile<kRows, kDim * element_bytes(kStored)>;
   using OperandTile = Tile<kRows, kDim * element_bytes(kOperand)>;
@@ -48,11 +49,13 @@ struct Side {
 struct Queries : Side<kConfig.queries(), kTileRows> {};
 
 struct Keys : Side<kConfig.keys(), kTileKeys> {
+  static constexpr bool kMayHoldGarbage = true;  ///< In the rows of keys that are hidden.
   static PW_INLINE const KvRows& rows(const Problem& problem) { return problem.k; }
   static PW_INLINE const RowScales& scales(const Problem& problem) { return problem.k_scale; }
 };
 
 struct Values : Side<kConfig.values(), kTileKeys> {
+  static constexpr bool kMayHoldGarbage = false;
   static PW_INLINE const KvRows& rows(const Problem& problem) { return problem.v; }
   static PW_INLINE const RowScales& scales(const Problem& problem) { return problem.v_scale; }
 };

@@ -31,7 +31,9 @@ struct Task : WorkItem {
   KeyRange live;    ///< Keys outside this may hold anything, and so may their page ids.
   StepRange steps;  ///< This piece's. In a wide kernel, the first is never a hidden one.
 
-  PW_INLINE Task(const RunArgs& args, const WorkItem& item) : WorkItem(item) {
+  Task() = default;
+
+  PW_INLINE Task(const RunArgs& args, const WorkItem& item) : WorkItem(item), earlier_items_{} {
     const Problem& problem = args.problem;
     u32 faults = 0;
     request = problem.bound(kFeatures, request, request_index, LoadGlobal{}, faults);
@@ -156,7 +158,7 @@ struct Task : WorkItem {
 
   int first_token_;
   int last_token_;
-  KeyRange earlier_items_{};  ///< Between an item mask's prefix and the tile's first item.
+  KeyRange earlier_items_;  ///< Between an item mask's prefix and the tile's first item.
 };
 
 /// Calls `work(task)` for each task of this block that has rows. Whole warps call it.
@@ -166,19 +168,20 @@ PW_INLINE void for_each_task(const RunArgs& args, Work work) {
   const BlockWork* mine = args.lists.blocks + block;
   const bool scheduled = ptx::load_global(&args.header->schedule_tag) == args.plan_tag;
   WarpRecord<WorkItem> item(&mine->first);
-  const ItemRange range = WarpRecord<ItemRange>(&mine->range).get();
+  const WarpRecord<ItemRange> packed_range(&mine->range);
   if (!scheduled && !args.follows_wide && ptx::thread_index() == 0) {
     ptx::store_global(&args.header->status, PlanStatus{args.plan_tag, kNotScheduled});
   }
-  // The first item is unpacked outside the loop, or its load would be put off until here.
-  WorkItem current = item.get();
-  const int count = scheduled ? range.count : 0;
   PW_NO_UNROLL
-  for (int next = 1; next <= count; ++next) {
-    item = WarpRecord<WorkItem>(args.lists.items + range.position(block, lesser(next, count - 1)));
+  for (int next = 1;; ++next) {
+    // Both are unpacked before the test, or the first item's load would be put off until after it.
+    const ItemRange range = packed_range.get();
+    const WorkItem current = item.get();
+    if (!scheduled || next > range.count) return;
+    item = WarpRecord<WorkItem>(args.lists.items +
+                                range.position(block, lesser(next, range.count - 1)));
     const Task task(args, current);
     if (task.rows > 0) work(task);
-    current = item.get();
   }
 }
 

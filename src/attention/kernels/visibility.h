@@ -20,12 +20,13 @@ constexpr int kNoWindow = kMaxKvLen;
 /// The positions of one request's queries.
 struct QueryPositions {
   const int* listed;  ///< One for each query; null if they are consecutive.
-  i64 offset;
+  i64 offset;         ///< If they are consecutive, adding a token to this stays within an int.
 
   template <class Load>
   [[nodiscard]] constexpr int of(int token, Load load) const {
-    const i64 position = offset + (listed == nullptr ? token : load(listed + token));
-    return static_cast<int>(clamp<i64>(position, kMinPosition, kMaxPosition));
+    if (listed == nullptr)
+      return clamp(static_cast<int>(offset) + token, kMinPosition, kMaxPosition);
+    return static_cast<int>(clamp<i64>(offset + load(listed + token), kMinPosition, kMaxPosition));
   }
 };
 
@@ -42,7 +43,8 @@ struct PositionTensors {
     }
     const i64 origin = first_key == nullptr ? 0 : load(first_key + index);
     if (queries != nullptr) return {queries + request.query_start, -origin};
-    return {nullptr, load(first_query + index) - origin};
+    return {nullptr, clamp<i64>(load(first_query + index) - origin, kMinPosition - kMaxQueryRows,
+                                kMaxPosition - 1)};
   }
 };
 

@@ -1,19 +1,20 @@
 // Attention for wide query tiles on wgmma: out = softmax(Q K^T) V, a tile of keys at a time.
 //
-// Warpgroup 0 loads (hopper_loader.cuh). Each other warpgroup owns 64 of the tile's rows. All walk
-// the same tasks and steps, so they share only the three rings. A math warpgroup issues the scores
+// Warpgroup 0 loads (hopper_loader.cuh). Each other warpgroup owns 64 of the tile's rows. They meet
+// only at the three rings of Q, K and V. A math warpgroup issues the scores
 // of one step together with the value product of the step before, and takes the softmax while
 // they run. The math warpgroups issue in turn, so one's softmax hides under the other's products.
 #pragma once
 
 #include "attention/kernels/fragment.cuh"
 #include "attention/kernels/hopper_loader.cuh"
+#include "attention/kernels/hopper_memory.cuh"
 #include "attention/kernels/merge.cuh"
 #include "attention/kernels/shapes.cuh"
 #include "attention/kernels/task.cuh"
 #include "attention/kernels/warp_products.cuh"
 #include "attention/kernels/work.h"
-#include "device/ptx/mbarrier.cuh"
+#include "device/ptx/memory.cuh"
 #include "device/ptx/thread.cuh"
 #include "device/ptx/tma.cuh"
 #include "device/ptx/wgmma.cuh"
@@ -57,12 +58,24 @@ class MathGroup {
       : args_(args), first_row_(math_warp * 16), turns_(math_warp >> 2), memory_(memory) {}
 
   PW_INLINE void run() {
-    for_each_task(args_, [&](const Task& task) {
+    PW_NO_UNROLL
+    while (true) {
+      memory_.queries.wait_until_full();
+      const Task task = ptx::load_shared<Task>(memory_.task());
+      if (task.rows == 0) break;
+      if constexpr (kConfig.query_in_registers) {
+        load_operands(queries_, memory_.queries.tile(), first_row_);
+        release_queries();
+      }
       Fragment fragment[1];
-      fragment[0].start(args_, task, task.first_head, first_row_);
-      if (task.steps.count > 0) attend(task, fragment[0]);
+      if (task.steps.count > 0) {
+        attend(task, fragment[0]);
+      } else {
+        if constexpr (!kConfig.query_in_registers) release_queries();
+        fragment[0].start(args_, task, task.first_head, first_row_);
+      }
       finish_wide(args_, task, fragment);
-    });
+    }
     turns_.close();
   }
 
@@ -73,12 +86,11 @@ class MathGroup {
   PW_INLINE void attend(const Task& task, Fragment& fragment) {
     Scores scores;
     Weights weights;
-    take_queries();
-
     memory_.keys.wait_until_full();
     turns_.wait();
     issue_scores(scores);
     turns_.pass();
+    fragment.start(args_, task, task.first_head, first_row_);
     await_scores<0>(scores);
     fragment.weigh(args_, task, scores, task.first_key(0));  // The sums are still zero.
     pack_weights<kWeightType>(weights, scores);
@@ -104,18 +116,14 @@ class MathGroup {
       pack_weights<kWeightType>(weights, scores);
     }
 
-    if constexpr (!kConfig.query_in_registers) memory_.queries.release();
+    if constexpr (!kConfig.query_in_registers) release_queries();
     issue_values(fragment, weights);
     await_values(fragment, weights);
   }
 
-  PW_INLINE void take_queries() {
-    memory_.queries.wait_until_full();
-    if constexpr (kConfig.query_in_registers) {
-      load_operands(queries_, memory_.queries.tile(), first_row_);
-      ptx::sync_warp();
-      memory_.queries.release();
-    }
+  PW_INLINE void release_queries() {
+    ptx::sync_warp();
+    memory_.queries.release();
   }
 
   PW_INLINE void issue_scores(Scores& scores) {
@@ -174,28 +182,21 @@ PW_KERNEL(attention_wide_hopper, kThreads, 1, HopperArgs) {
   // The shuffle keeps the address in a register; ptxas would rebuild it slowly in every step.
   const SharedMemory memory(ptx::shuffle(ptx::shared_base(), 0));
   if (ptx::thread_index() == 0) {
-    memory.queries.initialize(kWarpsPerRing, kMathWarps);
-    memory.keys.initialize(kWarpsPerRing, kMathWarps);
-    memory.values.initialize(kWarpsPerRing, kMathWarps);
-    ptx::fence_mbarrier_init();
-    if (args.box_keys > 0 && !Keys::kConverted) ptx::prefetch_tensor_map(args.k_map);
-    if (args.box_keys > 0 && !Values::kConverted) ptx::prefetch_tensor_map(args.v_map);
+    memory.initialize();
+    if (args.box_keys > 0 && Keys::kBoxes) ptx::prefetch_tensor_map(args.k_map);
+    if (args.box_keys > 0 && Values::kBoxes) ptx::prefetch_tensor_map(args.v_map);
   }
   ptx::sync_block();
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
 
   const int warp = warp_index();
-  if (warp < 4) {
+  if (warp < kLoaderWarps) {
     ptx::shrink_registers<kLoaderRegisters>();
-    if (warp < kWarpsPerRing) {
-      load_keys(args, memory, warp);
-    } else {
-      load_queries_and_values(args, memory, warp - kWarpsPerRing);
-    }
+    Loader(args, memory, warp).run();
   } else {
     ptx::grow_registers<kMathRegisters>();
-    MathGroup(args.run, memory, warp - 4).run();
+    MathGroup(args.run, memory, warp - kLoaderWarps).run();
   }
 }
 
