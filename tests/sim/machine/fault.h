@@ -48,6 +48,7 @@ std::string text(const Parts&... parts) {
 
 /// Callers further up add the kernel, the block, the thread and the line.
 template <class... Parts>
+// NOLINTNEXTLINE(performance-unnecessary-value-param): references would pin hot values in memory.
 [[noreturn, gnu::cold, gnu::noinline]] void fail(Parts... parts) {
   throw Fault(text(parts...));
 }
