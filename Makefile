@@ -4,7 +4,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 JOBS ?= $(shell nproc)
-GPU_JOBS ?= 14
+GPU_JOBS ?= 12
 # Further arguments for pytest or the benchmark.
 ARGS ?=
 # A folder made by `make gpu-bundle`. With it, `make test-gpu` builds and downloads nothing.

@@ -63,7 +63,7 @@ class AttentionWorkload:
     def candidate(self, plan: pagewarp.AttentionPlan | None = None) -> Candidate:
         case = self.case
         scheduled = plan or (self._cascade() if case.shared_prefix else self.scheduled_plan())
-        options = self._hints() | {"soft_cap": case.soft_cap, "out": self.out}
+        options: dict[str, Any] = self._hints() | {"soft_cap": case.soft_cap, "out": self.out}
         if case.tree:
             rows = torch.cat([_binary_tree(queries) for queries, _ in case.requests])
             options["mask"] = pagewarp.TreeMask(rows.to(self.device))
