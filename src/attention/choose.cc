@@ -82,6 +82,9 @@ KernelChoice choose_wide_hopper(const AttentionSpec& spec, const DeviceLimits& l
     config.query_stages = tile.query_stages;
     if (operand_registers(config) <= registers && fits(config, limits)) break;
   }
+  // A third stage lets the loader reach the next task sooner.
+  config.kv_stages = 3;
+  if (!fits(config, limits)) config.kv_stages = 2;
   return {.config = config,
           .least_box_keys = 8,
           .cost = {.item = 6, .split = 16, .merge = 4, .least_piece = 2, .step_time = 100}};

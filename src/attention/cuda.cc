@@ -101,7 +101,7 @@ class CudaBackend final : public Backend {
     schedule_.plan_tag = new_plan_tag();
     args_.run.header = schedule_.header;
     args_.run.plan_tag = schedule_.plan_tag;
-    args_.run.page_size = Divisor::of(std::max(spec.page_size, 1));
+    args_.run.page_size = Divisor::of(spec.page_size > 0 ? spec.page_size : kMaxKvLen);
   }
 
   void schedule(const BatchIndex& batch, Visibility hint, Stream stream) override {

@@ -55,7 +55,8 @@ KernelPlan lay_out_kernel(const AttentionSpec& spec, const std::optional<KernelC
 
   const i64 items = most_items(spec, config);
   const int request_rows = spec.max_query_len * (spec.query_heads / spec.kv_heads);
-  const int slot_rows = std::min(plan.tile_rows, request_rows) << plan.max_head_shift;
+  const int item_rows = std::min(plan.tile_rows, request_rows);
+  const int slot_rows = narrow ? item_rows << plan.max_head_shift : round_up(item_rows, 16);
   plan.requests = arena.take<Request>(spec.max_requests);
   plan.first_items = arena.take<int>(spec.max_requests);
   plan.item_summary = arena.take<Vector<int, 2>>(items);

@@ -41,26 +41,43 @@ struct Rescale {
 
 /// A row's reference follows its maximum only when that has grown a good deal, so most steps need
 /// neither a reduction across lanes nor a rescale. No row's result depends on another row.
+///
+/// A step turns `kCount` scores into weights, rounded to `kType` as the A operands of the next
+/// product: one for each 16 columns. The rows' scales are positive and include log2(e).
+template <Element kType, int kCount>
 class OnlineSoftmax {
  public:
-  /// Turns scores into weights, in place. The rows' scales are positive and include log2(e).
-  template <int kCount>
-  PW_INLINE Rescale step(float (&scores)[kCount], const float (&scale)[2]) {
-    float top[2][2] = {{scores[0], scores[1]}, {scores[2], scores[3]}};
-    PW_UNROLL
-    for (int i = 4; i < kCount; ++i) {
-      top[half_of(i)][i & 1] = ptx::max(top[half_of(i)][i & 1], scores[i]);
-    }
-    const float lane_top[2] = {ptx::max(top[0][0], top[0][1]), ptx::max(top[1][0], top[1][1])};
+  using Scores = float[kCount];
+  using Weights = u32[kCount / 8][4];
 
-    Rescale rescale{ptx::any_lane(lane_top[0] > limit_[0] || lane_top[1] > limit_[1]), {1, 1}};
-    if (rescale.needed) move_references(scores, lane_top, scale, rescale);
+  /// Looks at the scores' maximum first. It needs the fewest registers.
+  PW_INLINE Rescale step(Scores& scores, const float (&scale)[2], Weights& weights) {
+    float top[2];
+    find_lane_tops(scores, top);
+    Rescale rescale{ptx::any_lane(top[0] > limit_[0] || top[1] > limit_[1]), {1, 1}};
+    if (rescale.needed) move_references(scores, top, scale, {false, false}, rescale);
+    float sum[2];
+    weigh(scores, scale, sum, weights);
+    add(sum);
+    return rescale;
+  }
 
-    PW_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      scores[i] = ptx::exp2(ptx::fma(scores[i], scale[half_of(i)], offset_[half_of(i)]));
-      lane_sum_[half_of(i)] += scores[i];
+  /// Assumes that the references still suit, and starts again if the weights come out too large.
+  /// That saves finding the maximum, but keeps the scores and the weights in registers together.
+  PW_INLINE Rescale hopeful_step(Scores& scores, const float (&scale)[2], Weights& weights) {
+    float sum[2];
+    weigh(scores, scale, sum, weights);
+
+    const bool unsettled = limit_[0] == minus_infinity() || limit_[1] == minus_infinity();
+    Rescale rescale{ptx::any_lane(unsettled || ptx::max(sum[0], sum[1]) > kLargestSum), {1, 1}};
+    if (rescale.needed) {
+      float top[2];
+      find_lane_tops(scores, top);
+      move_references(scores, top, scale,
+                      {quad_max(sum[0]) > kLargestSum, quad_max(sum[1]) > kLargestSum}, rescale);
+      weigh(scores, scale, sum, weights);
     }
+    add(sum);
     return rescale;
   }
 
@@ -70,21 +87,51 @@ class OnlineSoftmax {
   }
 
  private:
-  /// Weights reach at most 2^8, which fp16 holds.
-  static constexpr float kHeadroomBits = 8;
+  /// Weights reach at most 2^12, which fp16 holds. A larger one also makes too large a sum.
+  static constexpr float kHeadroomBits = 12;
+  static constexpr float kLargestSum = 2048;
   /// Past this size, the rounding of reference * scale would show in the weights.
   static constexpr float kLargestOffset = 1024;
 
-  template <int kCount>
-  PW_INLINE void move_references(float (&scores)[kCount], const float (&lane_top)[2],
-                                 const float (&scales)[2], Rescale& rescale) {
+  static PW_INLINE void find_lane_tops(const Scores& scores, float (&top)[2]) {
+    float tops[8];
+    PW_UNROLL
+    for (int i = 0; i < kCount; ++i)
+      tops[i % 8] = i < 8 ? scores[i] : ptx::max(tops[i % 8], scores[i]);
+    PW_UNROLL
+    for (int i = 0; i < 4; i += 2) {
+      top[half_of(i)] =
+          ptx::max(ptx::max(tops[i], tops[i + 1]), ptx::max(tops[i + 4], tops[i + 5]));
+    }
+  }
+
+  PW_INLINE void weigh(const Scores& scores, const float (&scale)[2], float (&sum)[2],
+                       Weights& weights) const {
+    PW_UNROLL
+    for (int i = 0; i < kCount; i += 2) {
+      const int half = half_of(i);
+      const float low = ptx::exp2(ptx::fma(scores[i], scale[half], offset_[half]));
+      const float high = ptx::exp2(ptx::fma(scores[i + 1], scale[half], offset_[half]));
+      sum[half] = (i < 4 ? low : sum[half] + low) + high;
+      weights[i / 8][(i / 2) % 4] = ptx::pack<kType>(low, high);
+    }
+  }
+
+  PW_INLINE void add(const float (&sum)[2]) {
+    lane_sum_[0] += sum[0];
+    lane_sum_[1] += sum[1];
+  }
+
+  /// A row that is `due` moves to its maximum even if that is within the headroom.
+  PW_INLINE void move_references(Scores& scores, const float (&lane_top)[2],
+                                 const float (&scales)[2], const bool (&due)[2], Rescale& rescale) {
     float shift[2];
     PW_UNROLL
     for (int half = 0; half < 2; ++half) {
       const float scale = scales[half];
       const float headroom = kHeadroomBits * ptx::reciprocal(scale);
       const float top = quad_max(lane_top[half]);
-      const bool moves = top > reference_[half] + headroom;
+      const bool moves = top > reference_[half] + (due[half] ? 0.0F : headroom);
       const float reference = moves ? top : reference_[half];
       rescale.factor[half] = moves ? ptx::exp2((reference_[half] - top) * scale) : 1.0F;
       lane_sum_[half] *= rescale.factor[half];
@@ -108,14 +155,5 @@ class OnlineSoftmax {
   float offset_[2] = {0, 0};
   float lane_sum_[2] = {0, 0};
 };
-
-/// Rounds weights to the A operands of the next product: one for each 16 columns.
-template <Element kType, int kCount>
-PW_INLINE void pack_weights(u32 (&operands)[kCount / 8][4], const float (&weights)[kCount]) {
-  PW_UNROLL
-  for (int i = 0; i < kCount; i += 2) {
-    operands[i / 8][(i / 2) % 4] = ptx::pack<kType>(weights[i], weights[i + 1]);
-  }
-}
 
 }  // namespace pagewarp

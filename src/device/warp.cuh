@@ -58,13 +58,15 @@ struct LoadGlobal {
 };
 
 /// A record that a warp loads with one instruction and keeps in one register: a word in each lane.
-/// The whole warp calls both members.
+/// The whole warp calls each member.
 template <class T>
 class WarpRecord {
  public:
   explicit PW_INLINE WarpRecord(const T* address)
       : word_(ptx::load_global(reinterpret_cast<const u32*>(address) +
                                lesser(lane_index(), kWords - 1))) {}
+
+  PW_INLINE void zero() { word_ = 0; }
 
   [[nodiscard]] PW_INLINE T get() const {
     union {

@@ -13,9 +13,9 @@ enum class KernelKind : int { kWideHopper, kWidePortable, kNarrow };
 /// go to the narrow kernel.
 constexpr int kNarrowRows = 16;
 
-/// A row of a partial result is its unnormalised output, then its RowTotal, then padding that
-/// spreads rows over the banks of shared memory.
-constexpr int partial_row_floats(int value_dim) { return value_dim + 8; }
+/// A row of a partial result is its unnormalised output, its RowTotal, and padding that spreads
+/// rows over the banks of shared memory.
+constexpr int partial_row_floats(int value_dim) { return round_up(value_dim, 32) + 8; }
 
 /// How keys, or values, get from the cache to the tensor cores.
 struct Route {

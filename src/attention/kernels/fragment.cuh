@@ -5,11 +5,15 @@
 #include "attention/kernels/shapes.cuh"
 #include "attention/kernels/task.cuh"
 #include "attention/kernels/work.h"
+#include "device/ptx/math.cuh"
 #include "device/softmax.cuh"
 #include "device/types.h"
 #include "device/warp.cuh"
 
 namespace pagewarp::attn {
+
+using Scores = float[kScoreCount];
+using Weights = u32[kKeySteps][4];
 
 /// Whole warps call every member but `row`.
 class Fragment {
@@ -27,11 +31,21 @@ class Fragment {
   [[nodiscard]] PW_INLINE int row(int half) const { return first_row + quad_index() + (8 * half); }
 
   /// Turns a tile's dot products into weights. `sums` must be rescaled before it takes them.
-  PW_INLINE Rescale weigh(const RunArgs& args, const Task& task, float (&scores)[kScoreCount],
-                          int first_key) {
+  /// `kHopeful` is faster after the first tile, and needs more registers.
+  template <bool kHopeful = false>
+  PW_INLINE Rescale weigh(const RunArgs& args, const Task& task, Scores& scores, int first_key,
+                          Weights& weights) {
     scoring_.apply(args.problem, task, scores, first_key);
-    if constexpr (Variant::kSoftmax) return softmax_.step(scores, scoring_.softmax_scale);
-    return {};
+    if constexpr (!Variant::kSoftmax) {
+      PW_UNROLL
+      for (int i = 0; i < kScoreCount; i += 2)
+        weights[i / 8][(i / 2) % 4] = ptx::pack<kWeightType>(scores[i], scores[i + 1]);
+      return {};
+    } else if constexpr (kHopeful) {
+      return softmax_.hopeful_step(scores, scoring_.softmax_scale, weights);
+    } else {
+      return softmax_.step(scores, scoring_.softmax_scale, weights);
+    }
   }
 
   /// Without softmax, every piece has the same reference, so merging just adds.
@@ -42,7 +56,7 @@ class Fragment {
 
  private:
   Scoring scoring_;
-  OnlineSoftmax softmax_;
+  OnlineSoftmax<kWeightType, kScoreCount> softmax_;
 };
 
 }  // namespace pagewarp::attn

@@ -21,18 +21,18 @@ struct KeyPlace {
 
   /// The place of the first of `count` keys, unless none of them is live.
   static PW_INLINE KeyPlace find(const RunArgs& args, const Task& task, int key, int count = 1) {
-    if (key >= task.live.end || key + count <= task.live.begin) return {};
-    if (task.request.pages == nullptr) return {0, task.request.kv_start + key};
+    const bool live = key < task.live.end && key + count > task.live.begin;
     const int index = args.page_size.quotient(key);
-    return {ptx::load_global(task.request.pages + index), key - (index * args.page_size.value)};
+    const bool listed = live && task.request.pages != nullptr;
+    return {listed ? ptx::load_global(task.request.pages + index) : 0,
+            live ? task.request.kv_start + (key - (index * args.page_size.value)) : -1};
   }
 
   /// Whether the key can be read. A page outside the cache is reported.
   [[nodiscard]] PW_INLINE bool check(const RunArgs& args) const {
-    if (slot < 0) return false;
-    if (static_cast<u32>(page) < static_cast<u32>(args.problem.cache_pages)) return true;
-    report(args, kBadPageId);
-    return false;
+    const bool in_cache = static_cast<u32>(page) < static_cast<u32>(args.problem.cache_pages);
+    if (slot >= 0 && !in_cache) report(args, kBadPageId);
+    return slot >= 0 && in_cache;
   }
 };
 

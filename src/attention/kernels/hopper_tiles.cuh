@@ -18,150 +18,174 @@
 
 namespace pagewarp::attn {
 
-/// Each tile goes through `prepare`, `stage` and `deliver`. A staged side may prepare the next tile
-/// before it delivers this one.
+// Below, a warp is number `member` of those that fill a ring.
+
+constexpr int kWarpKeys = kTileKeys / kWarpsPerRing;
+
+/// The places of a warp's boxes of a tile: lane i has box i. If each warp's boxes span the whole
+/// tile, the warps take its panels in turn.
+class BoxPlaces {
+ public:
+  BoxPlaces() = default;
+
+  PW_INLINE BoxPlaces(const HopperArgs& args, const Task& task, int first_key, int member)
+      : place_(KeyPlace::find(args.run, task,
+                              has_box(args) ? first_key + row(args, member) : kMaxKvLen,
+                              args.box_keys)) {}
+
+  template <class AnyTile>
+  static PW_INLINE int bytes(int member) {
+    return ceil_div(AnyTile::kPanels - first_panel(member), kPanelStride) * kSpan * 128;
+  }
+
+  template <class AnySide>
+  PW_INLINE void start(const HopperArgs& args, const Task& task, int member,
+                       ptx::SharedAddress tile, ptx::SharedAddress barrier) const {
+    using AnyTile = typename AnySide::StoredTile;
+    const int page = place_.check(args.run) ? place_.page : -1;  // Outside the map, it reads zeros.
+    if (has_box(args)) {
+      PW_NO_UNROLL
+      for (int panel = first_panel(member); panel < AnyTile::kPanels; panel += kPanelStride) {
+        ptx::tma_load(tile + (panel * AnyTile::kPanelBytes) + (row(args, member) * 128),
+                      AnySide::map(args), panel * (128 / element_bytes(AnySide::kStored)),
+                      place_.slot, task.first_head, page, barrier);
+      }
+    }
+    ptx::sync_warp();
+  }
+
+ private:
+  static constexpr int kSpan = kConfig.box_span();
+  static constexpr int kPanelStride = kSpan == kTileKeys ? kWarpsPerRing : 1;
+
+  static PW_INLINE int first_panel(int member) { return kPanelStride == 1 ? 0 : member; }
+  static PW_INLINE bool has_box(const HopperArgs& args) {
+    return lane_index() * args.box_keys < kSpan;
+  }
+  static PW_INLINE int row(const HopperArgs& args, int member) {
+    return (kPanelStride == 1 ? member * kSpan : 0) + (lane_index() * args.box_keys);
+  }
+
+  KeyPlace place_;
+};
+
+/// The places of a warp's rows of a tile, in rounds of at most one for each lane.
+struct RowPlaces {
+  static constexpr int kRounds = ceil_div(kWarpKeys, 32);
+  static constexpr int kRows = kWarpKeys / kRounds;
+  static_assert(kRows * kRounds == kWarpKeys);
+
+  KeyPlace rounds[kRounds];
+
+  RowPlaces() = default;
+
+  PW_INLINE RowPlaces(const HopperArgs& args, const Task& task, int first_key, int member) {
+    PW_UNROLL
+    for (int i = 0; i < kRounds; ++i)
+      rounds[i] = find_keys<kRows>(args.run, task, first_key + first_row(member, i));
+  }
+
+  static PW_INLINE int first_row(int member, int round) {
+    return (member * kWarpKeys) + (round * kRows);
+  }
+};
+
+/// A side that is not staged calls `load` for each tile. A staged one calls `stage`, and `deliver`
+/// before it stages again. Between the two, the caller closes exactly two groups of copies.
 template <class AnySide>
 class TileLoader {
  public:
   using StoredTile = typename AnySide::StoredTile;
   using AnyRing = Ring<typename AnySide::OperandTile, kConfig.kv_stages>;
 
-  /// This warp is number `member` of those that fill the ring.
-  PW_INLINE TileLoader(const HopperArgs& args, const TensorMap& map, AnyRing ring, Staging staging,
-                       int member)
-      : args_(args), map_(map), ring_(ring), staging_(staging), member_(member) {}
+  PW_INLINE TileLoader(const HopperArgs& args, AnyRing ring, Staging staging, int member)
+      : args_(args),
+        ring_(ring),
+        staging_{staging.tile},
+        barrier_(staging.barriers + (8 * member)),
+        member_(member) {}
 
-  /// Starts looking up the tile's pages.
-  PW_INLINE void prepare(const Task& task, int first_key) {
-    first_key_ = first_key;
-    by_boxes_ = AnySide::kBoxes && args_.box_keys > 0 && !cuts_box(task);
-    if (by_boxes_) {
-      const int key = has_box() ? first_key + box_row() : kMaxKvLen;
-      places_[0] = KeyPlace::find(args_.run, task, key, args_.box_keys);
-    } else {
-      PW_UNROLL
-      for (int i = 0; i < kRounds; ++i)
-        places_[i] = find_keys<kRoundRows>(args_.run, task, first_key + first_row(i));
-    }
-  }
-
-  /// For a staged side: starts copying the prepared tile, if there is one, into the idle staging
-  /// buffer. The two sides call this in turn, and each call closes one group of copies.
-  PW_INLINE void stage(const Task& task, bool prepared) {
-    if (AnySide::kStaged && prepared) {
-      staged_key_ = first_key_;
-      staged_by_boxes_ = by_boxes_;
-      if (by_boxes_) {
-        if (lane_index() == 0) ptx::mbarrier_arrive_expecting(staging_barrier(), box_bytes());
-        ptx::sync_warp();
-        start_boxes(task, {staging_.tile}, staging_barrier());
-      } else {
-        start_rows(task, {staging_.tile});
-      }
-    }
-    ptx::commit_copies();
-  }
-
-  /// Fills the ring's next stage: with the staged tile, or else with the prepared one.
-  PW_INLINE void deliver(const Task& task) {
+  PW_INLINE void load(const Task& task, const BoxPlaces& places, int /*first_key*/) {
     ring_.wait_until_empty();
     const ptx::SharedAddress tile = ring_.tile().base;
-    if constexpr (AnySide::kStaged) {
-      if (staged_by_boxes_) {
-        ptx::mbarrier_wait(staging_barrier(), staging_parity_);
-        staging_parity_ ^= 1;
-      } else {
-        ptx::wait_copies<1>();  // The other side has staged since.
-      }
-      finish_rows({staging_.tile}, staged_key_);
-    } else if (by_boxes_) {
-      start_boxes(task, {tile}, ring_.publish_after(box_bytes()));
+    places.start<AnySide>(args_, task, member_, tile,
+                          ring_.publish_after(BoxPlaces::bytes<StoredTile>(member_)));
+  }
+
+  PW_INLINE void load(const Task& task, const RowPlaces& places, int first_key) {
+    ring_.wait_until_empty();
+    const StoredTile tile{ring_.tile().base};
+    start_rows(task, places, tile);
+    ptx::commit_copies();
+    ptx::wait_copies<0>();
+    finish_rows(tile, first_key);
+  }
+
+  PW_INLINE void stage(const Task& task, const BoxPlaces& places) const {
+    if (lane_index() == 0)
+      ptx::mbarrier_arrive_expecting(barrier_, BoxPlaces::bytes<StoredTile>(member_));
+    ptx::sync_warp();
+    places.start<AnySide>(args_, task, member_, staging_.base, barrier_);
+  }
+
+  PW_INLINE void stage(const Task& task, const RowPlaces& places) {
+    start_rows(task, places, staging_);
+  }
+
+  template <bool kByBoxes>
+  PW_INLINE void deliver(const Task& task, int first_key) {
+    ring_.wait_until_empty();
+    if constexpr (kByBoxes) {
+      ptx::mbarrier_wait(barrier_, parity_);
+      parity_ ^= 1;
+      clear_stale_rows(task.live, first_key);
     } else {
-      start_rows(task, {tile});
-      ptx::commit_copies();
-      ptx::wait_copies<0>();
-      finish_rows({tile}, first_key_);
+      ptx::wait_copies<1>();
     }
+    // The shuffle stops the compiler from keeping an address for each load in the loader's few
+    // registers.
+    finish_rows({ptx::shuffle(staging_.base, 0)}, first_key);
   }
 
  private:
-  static constexpr int kWarpRows = kTileKeys / kWarpsPerRing;
-  static constexpr int kRounds = ceil_div(kWarpRows, 32);
-  static constexpr int kRoundRows = kWarpRows / kRounds;
-  static_assert(kRoundRows * kRounds == kWarpRows);
-
-  // Boxes span kBoxSpan rows between them. If that is the whole tile, warps take panels in turn.
-  static constexpr int kBoxSpan = kConfig.box_span();
-  static constexpr int kPanelStride = kBoxSpan == kTileKeys ? kWarpsPerRing : 1;
-
-  [[nodiscard]] PW_INLINE int first_row(int round) const {
-    return (member_ * kWarpRows) + (round * kRoundRows);
-  }
-  [[nodiscard]] PW_INLINE int first_panel() const { return kPanelStride == 1 ? 0 : member_; }
-
-  /// Lane i loads box i.
-  [[nodiscard]] PW_INLINE bool has_box() const { return lane_index() * args_.box_keys < kBoxSpan; }
-  [[nodiscard]] PW_INLINE int box_row() const {
-    return (kPanelStride == 1 ? first_row(0) : 0) + (lane_index() * args_.box_keys);
-  }
-  [[nodiscard]] PW_INLINE int box_bytes() const {
-    return ceil_div(StoredTile::kPanels - first_panel(), kPanelStride) * kBoxSpan * 128;
-  }
-
-  [[nodiscard]] PW_INLINE ptx::SharedAddress staging_barrier() const {
-    return staging_.barriers + (8 * member_);
-  }
-
-  /// Whether a box of the tile would bring values that are not live along with some that are.
-  /// Such a key only makes a score that is then hidden, but a weight of 0 times NaN is NaN.
-  [[nodiscard]] PW_INLINE bool cuts_box(const Task& task) const {
-    if constexpr (AnySide::kMayHoldGarbage) return false;
-    return (first_key_ < task.live.begin && task.live.begin % args_.box_keys != 0) ||
-           (first_key_ + kTileKeys > task.live.end && task.live.end % args_.box_keys != 0);
-  }
-
-  PW_INLINE void start_boxes(const Task& task, StoredTile tile, ptx::SharedAddress barrier) const {
-    if (has_box()) {
-      // A page outside the map reads as zeros.
-      const int page = places_[0].check(args_.run) ? places_[0].page : -1;
-      for (int panel = first_panel(); panel < StoredTile::kPanels; panel += kPanelStride) {
-        ptx::tma_load(tile.base + (panel * StoredTile::kPanelBytes) + (box_row() * 128), map_,
-                      panel * (128 / element_bytes(AnySide::kStored)), places_[0].slot,
-                      task.first_head, page, barrier);
-      }
-    }
-    ptx::sync_warp();
-  }
-
-  PW_INLINE void start_rows(const Task& task, StoredTile tile) {
+  PW_INLINE void start_rows(const Task& task, const RowPlaces& places, StoredTile tile) {
     PW_UNROLL
-    for (int i = 0; i < kRounds; ++i)
-      rows_[i].start(args_.run, places_[i], task.first_head, tile, first_row(i));
+    for (int i = 0; i < RowPlaces::kRounds; ++i) {
+      rows_[i].start(args_.run, places.rounds[i], task.first_head, tile,
+                     RowPlaces::first_row(member_, i));
+    }
   }
 
   PW_INLINE void finish_rows(StoredTile landing, int first_key) {
     PW_UNROLL
-    for (int i = 0; i < kRounds; ++i) {
-      rows_[i].finish(args_.run.problem, landing, ring_.tile(), first_row(i),
-                      first_key + first_row(i));
+    for (int i = 0; i < RowPlaces::kRounds; ++i) {
+      const int row = RowPlaces::first_row(member_, i);
+      rows_[i].finish(args_.run.problem, landing, ring_.tile(), row, first_key + row);
     }
     ring_.publish();
   }
 
+  /// Zeroes what boxes have brought from beyond the live keys.
+  PW_INLINE void clear_stale_rows(KeyRange live, int first_key) const {
+    static_assert(!AnySide::kStaged || kWarpKeys <= 32);
+    if (AnySide::kMayHoldGarbage || (first_key >= live.begin && first_key + kTileKeys <= live.end))
+      return;
+    const int row = (member_ * kWarpKeys) + lane_index();
+    if (lane_index() < kWarpKeys && (first_key + row < live.begin || first_key + row >= live.end)) {
+      PW_NO_UNROLL
+      for (int chunk = 0; chunk < 8 * StoredTile::kPanels; ++chunk) {
+        ptx::store_shared(staging_.chunk(row, chunk), Vector<u32, 4>{});
+      }
+    }
+  }
+
   const HopperArgs& args_;
-  const TensorMap& map_;
   AnyRing ring_;
-  Staging staging_;
+  StoredTile staging_;
+  ptx::SharedAddress barrier_;
   int member_;
-
-  int first_key_ = 0;
-  bool by_boxes_ = false;
-  KeyPlace places_[kRounds];
-
-  int staged_key_ = 0;
-  bool staged_by_boxes_ = false;
-  u32 staging_parity_ = 0;
-  RowsInFlight<AnySide, kRoundRows> rows_[kRounds];
+  u32 parity_ = 0;
+  RowsInFlight<AnySide, RowPlaces::kRows> rows_[RowPlaces::kRounds];
 };
 
 }  // namespace pagewarp::attn

@@ -120,11 +120,10 @@ PW_INLINE void write_half(const RowResult& result, const float (&sums)[kSumCount
 
 /// The whole warp writes a fragment that has seen all of its keys.
 PW_INLINE void write_fragment(const RunArgs& args, const Task& task, int kv_head,
-                              const Fragment& fragment) {
+                              const Fragment& fragment, const RowTotal (&totals)[2]) {
   const auto result_of = [&](int half, RowTotal total) {
     return RowResult(args, task, task.place_of(args.problem, kv_head, fragment.row(half)), total);
   };
-  const RowTotal totals[2] = {fragment.total(0), fragment.total(1)};
   const RowResult results[2] = {result_of(0, totals[0]), result_of(1, totals[1])};
   PW_UNROLL
   for (int half = 0; half < 2; ++half) {

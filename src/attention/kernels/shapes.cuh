@@ -4,6 +4,7 @@
 #include "attention/kernels/config.h"
 #include "attention/kernels/features.h"
 #include "attention/kernels/problem.h"
+#include "attention/kernels/work.h"
 #include "device/tile.cuh"
 #include "device/types.h"
 
@@ -49,14 +50,17 @@ struct Side {
 struct Queries : Side<kConfig.queries(), kTileRows> {};
 
 struct Keys : Side<kConfig.keys(), kTileKeys> {
-  static constexpr bool kMayHoldGarbage = true;  ///< In the rows of keys that are hidden.
+  /// A hidden key's score is replaced, whatever it was; but a weight of 0 times NaN is NaN.
+  static constexpr bool kMayHoldGarbage = true;
   static PW_INLINE const KvRows& rows(const Problem& problem) { return problem.k; }
+  static PW_INLINE const TensorMap& map(const HopperArgs& args) { return args.k_map; }
   static PW_INLINE const RowScales& scales(const Problem& problem) { return problem.k_scale; }
 };
 
 struct Values : Side<kConfig.values(), kTileKeys> {
   static constexpr bool kMayHoldGarbage = false;
   static PW_INLINE const KvRows& rows(const Problem& problem) { return problem.v; }
+  static PW_INLINE const TensorMap& map(const HopperArgs& args) { return args.v_map; }
   static PW_INLINE const RowScales& scales(const Problem& problem) { return problem.v_scale; }
 };
 

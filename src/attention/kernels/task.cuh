@@ -25,7 +25,7 @@ struct RowPlace {
 };
 
 /// Whole warps make a task and call `next_step`; all of them get the same answers.
-struct Task : WorkItem {
+struct alignas(16) Task : WorkItem {
   int rows;  ///< How many of the tile's rows exist; 0 if the request is out of bounds.
   QueryPositions positions;
   KeyRange live;    ///< Keys outside this may hold anything, and so may their page ids.
@@ -168,7 +168,8 @@ PW_INLINE void for_each_task(const RunArgs& args, Work work) {
   const BlockWork* mine = args.lists.blocks + block;
   const bool scheduled = ptx::load_global(&args.header->schedule_tag) == args.plan_tag;
   WarpRecord<WorkItem> item(&mine->first);
-  const WarpRecord<ItemRange> packed_range(&mine->range);
+  WarpRecord<ItemRange> packed_range(&mine->range);
+  if (!scheduled) packed_range.zero();
   if (!scheduled && !args.follows_wide && ptx::thread_index() == 0) {
     ptx::store_global(&args.header->status, PlanStatus{args.plan_tag, kNotScheduled});
   }
@@ -177,7 +178,7 @@ PW_INLINE void for_each_task(const RunArgs& args, Work work) {
     // Both are unpacked before the test, or the first item's load would be put off until after it.
     const ItemRange range = packed_range.get();
     const WorkItem current = item.get();
-    if (!scheduled || next > range.count) return;
+    if (next > range.count) return;
     item = WarpRecord<WorkItem>(args.lists.items +
                                 range.position(block, lesser(next, range.count - 1)));
     const Task task(args, current);

@@ -60,8 +60,7 @@ PW_INLINE void weigh_keys(const RunArgs& args, const Task& task, Fragment (&frag
                           u32 (&weights)[kFragments][kKeySteps][4]) {
   PW_UNROLL
   for (int f = 0; f < kFragments; ++f) {
-    fragments[f].weigh(args, task, scores[f], first_key).apply(fragments[f].sums);
-    pack_weights<kWeightType>(weights[f], scores[f]);
+    fragments[f].weigh(args, task, scores[f], first_key, weights[f]).apply(fragments[f].sums);
   }
 }
 

@@ -1,18 +1,19 @@
 // Attention for wide query tiles on wgmma: out = softmax(Q K^T) V, a tile of keys at a time.
 //
-// Warpgroup 0 loads (hopper_loader.cuh). Each other warpgroup owns 64 of the tile's rows. They meet
-// only at the three rings of Q, K and V. A math warpgroup issues the scores
-// of one step together with the value product of the step before, and takes the softmax while
-// they run. The math warpgroups issue in turn, so one's softmax hides under the other's products.
+// Warpgroup 0 loads (hopper_loader.cuh). Each other warpgroup owns 64 of the tile's rows, and they
+// meet only at the rings of Q, K and V. In its turn at the tensor cores, a math warpgroup issues
+// the scores of one step and the value product of the step before. It then takes the softmax,
+// under the next warpgroup's turn. A warp is held up for nearly as long as the products that it
+// issues from registers, so there is little to gain from overlapping them with its own softmax.
 #pragma once
 
 #include "attention/kernels/fragment.cuh"
 #include "attention/kernels/hopper_loader.cuh"
 #include "attention/kernels/hopper_memory.cuh"
-#include "attention/kernels/merge.cuh"
 #include "attention/kernels/shapes.cuh"
 #include "attention/kernels/task.cuh"
 #include "attention/kernels/warp_products.cuh"
+#include "attention/kernels/wide_finish.cuh"
 #include "attention/kernels/work.h"
 #include "device/ptx/memory.cuh"
 #include "device/ptx/thread.cuh"
@@ -67,12 +68,12 @@ class MathGroup {
         load_operands(queries_, memory_.queries.tile(), first_row_);
         release_queries();
       }
-      Fragment fragment[1];
+      Fragment fragment;
       if (task.steps.count > 0) {
-        attend(task, fragment[0]);
+        attend(task, fragment);
       } else {
         if constexpr (!kConfig.query_in_registers) release_queries();
-        fragment[0].start(args_, task, task.first_head, first_row_);
+        fragment.start(args_, task, task.first_head, first_row_);
       }
       finish_wide(args_, task, fragment);
     }
@@ -80,9 +81,6 @@ class MathGroup {
   }
 
  private:
-  using Scores = float[kScoreCount];
-  using Weights = u32[kKeySteps][4];
-
   PW_INLINE void attend(const Task& task, Fragment& fragment) {
     Scores scores;
     Weights weights;
@@ -92,28 +90,20 @@ class MathGroup {
     turns_.pass();
     fragment.start(args_, task, task.first_head, first_row_);
     await_scores<0>(scores);
-    fragment.weigh(args_, task, scores, task.first_key(0));  // The sums are still zero.
-    pack_weights<kWeightType>(weights, scores);
-    int next = task.next_step(args_.problem, 1);
-    if (next < task.steps.count) memory_.keys.wait_until_full();
+    fragment.weigh(args_, task, scores, task.first_key(0), weights);  // The sums are still zero.
 
+    const Problem& problem = args_.problem;
     PW_NO_UNROLL
-    while (next < task.steps.count) {
-      const int first_key = task.first_key(next);
-      next = task.next_step(args_.problem, next + 1);
+    for (int step = task.next_step(problem, 1); step < task.steps.count;
+         step = task.next_step(problem, step + 1)) {
+      memory_.keys.wait_until_full();
       turns_.wait();
       issue_scores(scores);
       issue_values(fragment, weights);
       turns_.pass();
       await_scores<1>(scores);
-      const Rescale rescale = fragment.weigh(args_, task, scores, first_key);
-      // ptxas moves a wgmma wait up past arithmetic, which would undo the overlap. It does not
-      // move one past a loop, so the wait for the next keys stands here.
-      ptx::pin_registers(scores);
-      if (next < task.steps.count) memory_.keys.wait_until_full();
       await_values(fragment, weights);
-      rescale.apply(fragment.sums);
-      pack_weights<kWeightType>(weights, scores);
+      fragment.weigh<true>(args_, task, scores, task.first_key(step), weights).apply(fragment.sums);
     }
 
     if constexpr (!kConfig.query_in_registers) release_queries();
@@ -193,7 +183,7 @@ PW_KERNEL(attention_wide_hopper, kThreads, 1, HopperArgs) {
   const int warp = warp_index();
   if (warp < kLoaderWarps) {
     ptx::shrink_registers<kLoaderRegisters>();
-    Loader(args, memory, warp).run();
+    run_loader(args, memory, warp);
   } else {
     ptx::grow_registers<kMathRegisters>();
     MathGroup(args.run, memory, warp - kLoaderWarps).run();

@@ -7,10 +7,10 @@
 
 #include "attention/kernels/fragment.cuh"
 #include "attention/kernels/gather.cuh"
-#include "attention/kernels/merge.cuh"
 #include "attention/kernels/shapes.cuh"
 #include "attention/kernels/task.cuh"
 #include "attention/kernels/warp_products.cuh"
+#include "attention/kernels/wide_finish.cuh"
 #include "attention/kernels/work.h"
 #include "device/ptx/cp_async.cuh"
 #include "device/ptx/memory.cuh"
@@ -104,7 +104,8 @@ PW_KERNEL(attention_wide_portable, kThreads, kConfig.blocks_per_sm, RunArgs) {
       fragments[f].start(args, task, task.first_head, first_row + (16 * f));
     }
     if (task.steps.count > 0) attend(args, task, fragments);
-    finish_wide(args, task, fragments);
+    PW_UNROLL
+    for (Fragment& fragment : fragments) finish_wide(args, task, fragment);
   });
 }
 

@@ -86,7 +86,7 @@ struct RunArgs {
   WorkLists lists;
   WorkspaceHeader* header;
   u32 plan_tag;
-  Divisor page_size;
+  Divisor page_size;  ///< kMaxKvLen if KV is not paged.
   bool follows_wide;  ///< This is the narrow kernel, launched straight after the wide one.
   /// Whether there are sinks, or scales in tensors. If not, the next three say all about scales.
   bool has_row_tensors;
