@@ -1,0 +1,1 @@
+"""FlashInfer's attention API, on top of pagewarp's own."""
