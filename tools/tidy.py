@@ -16,10 +16,21 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from pagewarp._compile import attention_kernels
+from pagewarp import Variant, _compile
 
 ROOT = Path(__file__).resolve().parents[1]
 TIDY = ["clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}"]
+E4M3 = "float8_e4m3fn"
+EVERY_HOOK = Variant(
+    """
+    float score(float score, Place at) { return score + float(at.key); }
+    bool keep(Place at) { return at.key != at.query; }
+    void total(float& max, float& sum, Place at) { sum += expf(float(at.query_head) - max); }
+    float output(float value, int column, float lse, Place at) {
+      return column == at.query ? lse : value;
+    }
+    """
+)
 
 Commands = dict[Path, list[str]]
 
@@ -28,7 +39,7 @@ def host_commands(build: Path) -> Commands:
     """Configures a build of everything, and builds none of it."""
     options = [f"-DPAGEWARP_BUILD_{part}=ON" for part in ("TESTS", "EXAMPLES", "BINDINGS")]
     options += [f"-DPython_EXECUTABLE={sys.executable}", "-DCMAKE_CXX_SCAN_FOR_MODULES=OFF"]
-    configure = ["cmake", "-S", str(ROOT), "-B", str(build), "--log-level=WARNING", *options]
+    configure = ["cmake", "-S", str(ROOT), "-B", str(build), "--no-warn-unused-cli", *options]
     subprocess.run(configure, check=True, stdout=subprocess.DEVNULL)
     database = json.loads((build / "compile_commands.json").read_text())
     sources = sorted({Path(entry["file"]) for entry in database})
@@ -42,28 +53,53 @@ def host_commands(build: Path) -> Commands:
     return commands
 
 
-def kernel_commands(build: Path) -> Commands:
+def sample_kernels() -> dict[str, _compile.Kernel]:
+    """Every family of kernels, by name. Together the configs take the branches of each."""
     spec = {"query_heads": 8, "kv_heads": 2, "head_dim": 128, "max_query_tokens": 512}
-    kernels = {
-        kernel.entry: kernel
-        for arch in (86, 90)
-        for kernel in attention_kernels(arch, "auto", dtype="bfloat16", **spec)
+    plain = spec | {"dtype": "bfloat16"}
+    everything = plain | {"features": _compile.FEATURES, "variant": EVERY_HOOK}
+    groups = {
+        "cascade": _compile.cascade_kernels(90, **plain),
+        "copy": _compile.append_kernels(90, "float16", "float16", (128, 128), False),
+        "quantise": _compile.append_kernels(90, "bfloat16", E4M3, (128, 72), True),
+        "to_fp8": _compile.merge_kernels(90, "bfloat16", E4M3, 3, 128),
     }
+    attention = {
+        "plain": plain,
+        "fp8": spec | {"dtype": E4M3, "out_dtype": E4M3, "page_size": None},
+        "everything": everything | {"kv_dtype": E4M3},
+    }
+    for arch in (86, 90):
+        for name, keywords in attention.items():
+            groups[f"{name}_sm{arch}"] = _compile.attention_kernels(arch, "auto", **keywords)
+    distinct = {
+        (kernel.text, kernel.feature_arch): (f"{kernel.entry}_{group}", kernel)
+        for group, kernels in groups.items()
+        for kernel in kernels
+    }
+    return dict(distinct.values())
+
+
+def kernel_commands(build: Path) -> Commands:
+    model = ROOT / "tests/sim/model"
+    # A kernel's entry point is defined in a header, which one source includes.
+    tidy = [*TIDY, "--checks=-misc-definitions-in-headers"]
+    flags = ["-std=c++20", f"-I{model}", f"-I{ROOT / 'src'}", "-include", "sim/builtins.h"]
+    (build / "kernels").mkdir(exist_ok=True)
     commands = {}
-    for entry, kernel in kernels.items():
-        source = build / f"{entry}.cc"
+    for name, kernel in sample_kernels().items():
+        source = build / "kernels" / f"{name}.cc"
         source.write_text(kernel.text)
-        flags = ["-std=c++20", f"-DPW_FEATURE_ARCH={kernel.feature_arch}"]
-        flags += [f"-I{ROOT / 'tests/sim/model'}", f"-I{ROOT / 'src'}"]
-        # A kernel's entry point is defined in a header, which one source includes.
-        commands[source] = [
-            *TIDY,
-            "--checks=-misc-definitions-in-headers",
-            str(source),
-            "--",
-            *flags,
-        ]
+        arch = f"-DPW_FEATURE_ARCH={kernel.feature_arch}"
+        commands[source] = [*tidy, str(source), "--", *flags, arch]
     return commands
+
+
+def is_named(source: Path, names: list[str]) -> bool:
+    """A name is a file, a folder, or a pattern for the whole path."""
+    return any(
+        source.is_relative_to(Path(name).resolve()) or fnmatch(str(source), name) for name in names
+    )
 
 
 def lint(command: list[str]) -> str:
@@ -74,15 +110,20 @@ def lint(command: list[str]) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("glob", nargs="?", default="*", help="lint only the paths that match")
+    parser.add_argument(
+        "names",
+        nargs="*",
+        default=["*"],
+        help="only these sources, folders or patterns ('*/kernels/*'), with the headers they use",
+    )
     parser.add_argument("--build", type=Path, default=ROOT / "build" / "lint")
     parser.add_argument("--jobs", type=int, default=len(os.sched_getaffinity(0)))
     args = parser.parse_args()
     build = args.build.resolve()
     every = host_commands(build) | kernel_commands(build)
-    commands = [command for source, command in every.items() if fnmatch(str(source), args.glob)]
+    commands = [command for source, command in every.items() if is_named(source, args.names)]
     if not commands:
-        parser.error(f"no source matches {args.glob!r}")
+        parser.error(f"no source matches {' '.join(args.names)}")
     failures = 0
     with ThreadPoolExecutor(args.jobs) as pool:
         for findings in tqdm(pool.map(lint, commands), total=len(commands), disable=None):
