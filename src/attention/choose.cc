@@ -53,8 +53,8 @@ struct HopperTile {
 /// The fastest first.
 constexpr std::array<HopperTile, 8> kHopperTiles{{{128, true, 1},
                                                   {128, false, 2},
-                                                  {96, false, 2},
                                                   {128, false, 1},
+                                                  {96, false, 2},
                                                   {96, false, 1},
                                                   {80, false, 1},
                                                   {64, false, 2},
@@ -74,7 +74,7 @@ KernelChoice choose_wide_hopper(const AttentionSpec& spec, const DeviceLimits& l
   const bool converts = config.keys().converted() || config.values().converted();
 
   // Queries in registers spare shared memory a fifth of its traffic. Otherwise a second buffer lets
-  // the next task's arrive early, which is worth a somewhat smaller tile of keys.
+  // the next task's arrive early.
   for (const HopperTile tile : kHopperTiles) {
     if (converts && tile.keys % 32 != 0) continue;  // Each warp converts rows eight at a time.
     config.tile_keys = tile.keys;

@@ -20,7 +20,7 @@ PW_INLINE u32 widen_pair(u32 word) {
     return ptx::permute_bytes(word, 0, kHalf == 0 ? 0x1404 : 0x3424);
 #if PW_FEATURE_ARCH >= 89
   } else if constexpr (kTo == Element::kF16) {
-    return ptx::f16_pair_from_e4m3(static_cast<u16>(word >> (16 * kHalf)));
+    return ptx::f16_pair_from_e4m3<kHalf>(word);
 #endif
   } else {
     // Moves exponent and mantissa to the wide type's fields. The product then corrects the

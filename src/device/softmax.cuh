@@ -64,9 +64,14 @@ class OnlineSoftmax {
 
   /// Assumes that the references still suit, and starts again if the weights come out too large.
   /// That saves finding the maximum, but keeps the scores and the weights in registers together.
-  PW_INLINE Rescale hopeful_step(Scores& scores, const float (&scale)[2], Weights& weights) {
+  /// It writes `kEarly` operands of the weights, calls `free_rest`, and writes the others.
+  template <int kEarly, class Free>
+  PW_INLINE Rescale hopeful_step(Scores& scores, const float (&scale)[2], Weights& weights,
+                                 Free free_rest) {
     float sum[2];
-    weigh(scores, scale, sum, weights);
+    weigh<0, 8 * kEarly>(scores, scale, sum, weights);
+    free_rest();
+    weigh<8 * kEarly, kCount>(scores, scale, sum, weights);
 
     const bool unsettled = limit_[0] == minus_infinity() || limit_[1] == minus_infinity();
     Rescale rescale{ptx::any_lane(unsettled || ptx::max(sum[0], sum[1]) > kLargestSum), {1, 1}};
@@ -105,10 +110,11 @@ class OnlineSoftmax {
     }
   }
 
+  template <int kFirst = 0, int kEnd = kCount>
   PW_INLINE void weigh(const Scores& scores, const float (&scale)[2], float (&sum)[2],
                        Weights& weights) const {
     PW_UNROLL
-    for (int i = 0; i < kCount; i += 2) {
+    for (int i = kFirst; i < kEnd; i += 2) {
       const int half = half_of(i);
       const float low = ptx::exp2(ptx::fma(scores[i], scale[half], offset_[half]));
       const float high = ptx::exp2(ptx::fma(scores[i + 1], scale[half], offset_[half]));

@@ -31,21 +31,27 @@ class Fragment {
   [[nodiscard]] PW_INLINE int row(int half) const { return first_row + quad_index() + (8 * half); }
 
   /// Turns a tile's dot products into weights. `sums` must be rescaled before it takes them.
-  /// `kHopeful` is faster after the first tile, and needs more registers.
-  template <bool kHopeful = false>
   PW_INLINE Rescale weigh(const RunArgs& args, const Task& task, Scores& scores, int first_key,
                           Weights& weights) {
     scoring_.apply(args.problem, task, scores, first_key);
-    if constexpr (!Variant::kSoftmax) {
-      PW_UNROLL
-      for (int i = 0; i < kScoreCount; i += 2)
-        weights[i / 8][(i / 2) % 4] = ptx::pack<kWeightType>(scores[i], scores[i + 1]);
-      return {};
-    } else if constexpr (kHopeful) {
-      return softmax_.hopeful_step(scores, scoring_.softmax_scale, weights);
-    } else {
-      return softmax_.step(scores, scoring_.softmax_scale, weights);
+    if constexpr (Variant::kSoftmax) return softmax_.step(scores, scoring_.softmax_scale, weights);
+    return take_as_weights(scores, weights);
+  }
+
+  /// The same, but faster after the first tile, at the price of registers. It calls `free_early`
+  /// before it writes the first `kEarly` operands of the weights, and `free_rest` before the
+  /// others.
+  template <int kEarly, class FreeEarly, class FreeRest>
+  PW_INLINE Rescale weigh_hopefully(const RunArgs& args, const Task& task, Scores& scores,
+                                    int first_key, Weights& weights, FreeEarly free_early,
+                                    FreeRest free_rest) {
+    scoring_.apply(args.problem, task, scores, first_key);
+    free_early();
+    if constexpr (Variant::kSoftmax) {
+      return softmax_.hopeful_step<kEarly>(scores, scoring_.softmax_scale, weights, free_rest);
     }
+    free_rest();
+    return take_as_weights(scores, weights);
   }
 
   /// Without softmax, every piece has the same reference, so merging just adds.
@@ -55,6 +61,13 @@ class Fragment {
   }
 
  private:
+  static PW_INLINE Rescale take_as_weights(const Scores& scores, Weights& weights) {
+    PW_UNROLL
+    for (int i = 0; i < kScoreCount; i += 2)
+      weights[i / 8][(i / 2) % 4] = ptx::pack<kWeightType>(scores[i], scores[i + 1]);
+    return {};
+  }
+
   Scoring scoring_;
   OnlineSoftmax<kWeightType, kScoreCount> softmax_;
 };

@@ -41,7 +41,7 @@ class QueryLoader {
  private:
   PW_INLINE void announce(const Task& task) const {
     memory_.queries.wait_until_empty();
-    if (member_ != 0 || lane_index() != 0) return;
+    if (member_ != 0) return;  // All its lanes store the same, which costs no more than one.
     // As one assignment, the compiler would copy it a byte at a time.
     constexpr int kChunks = sizeof(Task) / 16;
     const union {

@@ -44,7 +44,8 @@ class RowResult {
 
   PW_INLINE void store_lse() const {
     if (problem_.lse.data == nullptr) return;
-    ptx::store_global(reinterpret_cast<float*>(problem_.lse.row(row_.token, row_.head)), lse_);
+    ptx::store_global(reinterpret_cast<float*>(problem_.lse.row(row_.token, row_.head)),
+                      problem_.lse_base2 ? lse_ * kLog2E : lse_);
   }
 
   template <class T>

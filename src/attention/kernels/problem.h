@@ -86,6 +86,7 @@ struct Problem {
   u32 features;
   float scale;
   float soft_cap;
+  bool lse_base2;
   Visibility visibility;
   PositionTensors positions;
   const float* alibi_slopes;  ///< Null for the standard ones. Adjacent, like `sinks`.

@@ -40,46 +40,39 @@ PW_INLINE void store_partial(Quad* partial, const Fragment& fragment, const RowT
                     Quad{{totals[0].reference, totals[0].sum, totals[1].reference, totals[1].sum}});
 }
 
-/// Replaces the fragment's sums and totals by those of all pieces. As many loads as the registers
-/// hold are in flight together: `kQuads` from each of `kPieces` pieces.
+/// Replaces the fragment's totals, and its sums from number `kFirst` on, by those of all pieces.
+/// As many loads as the registers hold are in flight together, from two pieces at a time.
+template <int kFirst = 0>
 PW_INLINE void merge_pieces(const RunArgs& args, const Task& task, Fragment& fragment,
                             RowTotal (&totals)[2]) {
-  constexpr int kPieces = kSumCount * kConfig.fragments <= 64 ? 2 : 1;
-  constexpr int kQuads = kPieces == 2 ? kSumQuads : 8;
+  constexpr int kEnd = lesser(kFirst + (kSumCount * kConfig.fragments <= 64 ? 64 : 32), kSumCount);
   totals[0] = totals[1] = {minus_infinity(), 0};
   PW_UNROLL
-  for (float& sum : fragment.sums) sum = 0;
+  for (int i = kFirst; i < kEnd; ++i) fragment.sums[i] = 0;
 
   PW_NO_UNROLL
-  for (int piece = 0; piece < task.pieces; piece += kPieces) {
-    const Quad* partials[kPieces];
-    RowTotal parts[2][kPieces];
-    Quad loaded[kPieces][kQuads];
-    const auto load = [&](int first) {
-      PW_UNROLL
-      for (int i = 0; i < kPieces * kQuads; ++i) {
-        if (first + (i % kQuads) >= kSumQuads) continue;
-        loaded[i / kQuads][i % kQuads] =
-            ptx::load_global_fresh(partials[i / kQuads] + (32 * (first + (i % kQuads))));
-      }
-    };
+  for (int piece = 0; piece < task.pieces; piece += 2) {
+    RowTotal parts[2][2];
+    Quad sums[2][kSumQuads];
     PW_UNROLL
-    for (int j = 0; j < kPieces; ++j) {
-      partials[j] = partial_of(args, task, lesser(piece + j, task.pieces - 1), fragment);
-      const Quad both = ptx::load_global_fresh(partials[j] + (32 * kSumQuads));
+    for (int j = 0; j < 2; ++j) {
+      const Quad* partial = partial_of(args, task, lesser(piece + j, task.pieces - 1), fragment);
+      const Quad both = ptx::load_global_fresh(partial + (32 * kSumQuads));
       parts[0][j] = {both.at[0], both.at[1]};
       parts[1][j] = {both.at[2], both.at[3]};
+      PW_UNROLL
+      for (int i = kFirst; i < kEnd; i += 4)
+        sums[j][i / 4] = ptx::load_global_fresh(partial + (8 * i));
     }
-    load(0);
-    const MergeFactors<kPieces> factors[2] = {{totals[0], parts[0], task.pieces - piece},
-                                              {totals[1], parts[1], task.pieces - piece}};
+    const int count = task.pieces - piece;
+    const MergeFactors<2> factors[2] = {{totals[0], parts[0], count}, {totals[1], parts[1], count}};
     PW_UNROLL
-    for (int i = 0; i < kSumCount; ++i) {
-      if (i > 0 && i % (4 * kQuads) == 0) load(i / 4);
-      fragment.sums[i] = factors[half_of(i)].add(
-          fragment.sums[i], [&](int j) { return loaded[j][i / 4 % kQuads].at[i % 4]; });
+    for (int i = kFirst; i < kEnd; ++i) {
+      fragment.sums[i] = factors[half_of(i)].add(fragment.sums[i],
+                                                 [&](int j) { return sums[j][i / 4].at[i % 4]; });
     }
   }
+  if constexpr (kEnd < kSumCount) merge_pieces<kEnd>(args, task, fragment, totals);
 }
 
 PW_INLINE void finish_wide(const RunArgs& args, const Task& task, Fragment& fragment) {

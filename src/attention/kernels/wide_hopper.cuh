@@ -2,9 +2,8 @@
 //
 // Warpgroup 0 loads (hopper_loader.cuh). Each other warpgroup owns 64 of the tile's rows, and they
 // meet only at the rings of Q, K and V. In its turn at the tensor cores, a math warpgroup issues
-// the scores of one step and the value product of the step before. It then takes the softmax,
-// under the next warpgroup's turn. A warp is held up for nearly as long as the products that it
-// issues from registers, so there is little to gain from overlapping them with its own softmax.
+// the scores of one step and the value product of the step before. It takes the softmax as the
+// product finishes, and through the next warpgroup's turn.
 #pragma once
 
 #include "attention/kernels/fragment.cuh"
@@ -30,6 +29,9 @@ static_assert(kMathGroups == 2 || kMathGroups == 3);
 // They add up to what the block is launched with: 3 x 168, or 4 x 128.
 constexpr int kLoaderRegisters = kMathGroups == 2 ? 56 : 32;
 constexpr int kMathRegisters = kMathGroups == 2 ? 224 : 160;
+
+/// The value product's first group. The softmax of so many keys lasts as long as the second group.
+constexpr int kEarlySteps = ceil_div(3 * kKeySteps, 8);
 
 /// The math warpgroups' turns at the tensor cores. Named barrier 1 + g lets warpgroup g go.
 class Turns {
@@ -101,13 +103,24 @@ class MathGroup {
       issue_scores(scores);
       issue_values(fragment, weights);
       turns_.pass();
-      await_scores<1>(scores);
-      await_values(fragment, weights);
-      fragment.weigh<true>(args_, task, scores, task.first_key(step), weights).apply(fragment.sums);
+      await_scores<2>(scores);
+      const auto free_early = [&] { await_early_values(weights); };
+      const auto free_rest = [&] {
+        // This wait passes at once. ptxas would move the next one up past the arithmetic that is
+        // meant to overlap it, but does not move it past a loop.
+        pin_weights(weights, 0, kEarlySteps);
+        memory_.values.wait_until_full();
+        await_values(fragment, weights);
+      };
+      fragment
+          .weigh_hopefully<kEarlySteps>(args_, task, scores, task.first_key(step), weights,
+                                        free_early, free_rest)
+          .apply(fragment.sums);
     }
 
     if constexpr (!kConfig.query_in_registers) release_queries();
     issue_values(fragment, weights);
+    await_early_values(weights);
     await_values(fragment, weights);
   }
 
@@ -138,26 +151,37 @@ class MathGroup {
     memory_.keys.release();
   }
 
+  static PW_INLINE void pin_weights(Weights& weights, int first, int end) {
+    PW_UNROLL
+    for (int step = 0; step < kKeySteps; ++step) {
+      if (step >= first && step < end) ptx::pin_registers(weights[step]);
+    }
+  }
+
+  /// In two groups, so that the first weights can be replaced while the rest are still in use.
   PW_INLINE void issue_values(Fragment& fragment, Weights& weights) {
     memory_.values.wait_until_full();
     const ValueTile values = memory_.values.tile();
     ptx::pin_registers(fragment.sums);
-    PW_UNROLL
-    for (auto& operand : weights) ptx::pin_registers(operand);
+    pin_weights(weights, 0, kKeySteps);
     ptx::wgmma_fence();
     PW_UNROLL
     for (int step = 0; step < kKeySteps; ++step) {
       ptx::wgmma<kWeightType, true>(fragment.sums, weights[step],
                                     values.transposed_descriptor(step), true);
+      if (step == kEarlySteps - 1 || step == kKeySteps - 1) ptx::wgmma_commit();
     }
-    ptx::wgmma_commit();
+  }
+
+  static PW_INLINE void await_early_values(Weights& weights) {
+    ptx::wgmma_wait<1>();
+    pin_weights(weights, 0, kEarlySteps);
   }
 
   PW_INLINE void await_values(Fragment& fragment, Weights& weights) {
     ptx::wgmma_wait<0>();
     ptx::pin_registers(fragment.sums);
-    PW_UNROLL
-    for (auto& operand : weights) ptx::pin_registers(operand);
+    pin_weights(weights, kEarlySteps, kKeySteps);
     memory_.values.release();
   }
 

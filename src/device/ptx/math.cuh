@@ -95,10 +95,13 @@ PW_INLINE u32 permute_bytes(u32 a, u32 b, u32 selector) {
 
 #if PW_FEATURE_ARCH >= 89
 
-/// Two e4m3 numbers as a pair of fp16, exactly.
-PW_INLINE u32 f16_pair_from_e4m3(u16 bytes) {
-  u32 pair;
-  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(bytes));
+/// The lower (0) or upper (1) two of a word's four e4m3 numbers as a pair of fp16, exactly.
+template <int kHalf>
+PW_INLINE u32 f16_pair_from_e4m3(u32 word) {
+  u32 pair;  // Splitting the word here, not by a shift, lets one instruction do it all.
+  asm("{\n.reg .b16 half0, half1;\nmov.b32 {half0, half1}, %1;\ncvt.rn.f16x2.e4m3x2 %0, half%2;\n}"
+      : "=r"(pair)
+      : "r"(word), "n"(kHalf));
   return pair;
 }
 
