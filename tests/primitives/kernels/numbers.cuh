@@ -61,7 +61,7 @@ PW_INLINE u32 compute_fp8(const Args& args, u32 a, u32 b) {
     case Case::kPackFp8:
       return ptx::pack_fp8<kType>(ptx::float_from_bits(a), ptx::float_from_bits(b));
     case Case::kF16PairFromE4M3:
-      return ptx::f16_pair_from_e4m3(static_cast<u16>(a));
+      return ptx::f16_pair_from_e4m3<0>(a);
 #endif
     default:
       return 0;

@@ -67,7 +67,9 @@ inline u32 permute_bytes(u32 a, u32 b, u32 selector) {
 
 #if PW_FEATURE_ARCH >= 89
 
-inline u32 f16_pair_from_e4m3(u16 bytes) {
+template <int kHalf>
+inline u32 f16_pair_from_e4m3(u32 word) {
+  const auto bytes = static_cast<u16>(word >> (16 * kHalf));
   return pack<Element::kF16>(sim::value_of(Element::kE4M3, bytes & 0xFF),
                              sim::value_of(Element::kE4M3, bytes >> 8));
 }
