@@ -7,6 +7,8 @@ JOBS ?= $(shell nproc)
 GPU_JOBS ?= 12
 # Further arguments for pytest or the benchmark.
 ARGS ?=
+# What `make test-install` tries, if not all: wheel, sdist, git, editable, cmake.
+WAYS ?=
 # A folder made by `make gpu-bundle`. With it, `make test-gpu` builds and downloads nothing.
 BUNDLE ?=
 # The Python version of the machine that will run the bundle.
@@ -37,8 +39,8 @@ export PATH := $(venv)/bin:$(PATH)
 endif
 test test-cxx test-cpu test-sim test-all: export PAGEWARP_CACHE_DIR ?= $(CURDIR)/build/kernel-cache
 
-.PHONY: demo bench test test-cxx test-cpu test-sim test-all test-gpu gpu-bundle lint format \
-        clean package cxx
+.PHONY: demo bench test test-cxx test-cpu test-sim test-install test-all test-gpu gpu-bundle \
+        lint format clean package cxx
 .NOTPARALLEL:
 
 demo: package
@@ -60,7 +62,10 @@ test-cpu: package
 test-sim: package cxx
 	$(pytest) -n $(JOBS) --dist=worksteal --target=sim --simulator=$(simulator) $(ARGS)
 
-test-all: test build/nvrtc12
+test-install:
+	$(PYTHON) tools/test_install.py $(WAYS)
+
+test-all: test test-install build/nvrtc12
 	$(pytest) -n $(JOBS) --full tests/python/test_compile.py
 	PAGEWARP_NVRTC_LIBRARY=$(CURDIR)/build/nvrtc12/nvidia/cuda_nvrtc/lib/libnvrtc.so.12 \
 	  $(pytest) -n $(JOBS) tests/python/test_compile.py -k test_plan_compiles
