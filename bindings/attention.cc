@@ -3,39 +3,20 @@
 
 #include <tvm/ffi/container/array.h>
 
-#include <map>
 #include <memory>
 #include <mutex>
-#include <string>
 
 #include "attention/checks.h"
 #include "attention/cuda.h"
+#include "attention_arguments.h"
 #include "export.h"
+#include "kernels.h"
 #include "options.h"
-#include "runtime/compile.h"
 #include "spec.h"
 #include "variant.h"
 
 namespace pagewarp::bindings {
 namespace {
-
-KvIndex read_page_lists(Arguments& in) {
-  return PageLists{in.tensor("kv.indptr"), in.tensor("kv.pages"), in.tensor("kv.last_page_len")};
-}
-
-KvIndex read_block_table(Arguments& in) {
-  return BlockTable{in.tensor("kv.pages"), in.tensor("kv.kv_lens")};
-}
-
-KvIndex read_ragged(Arguments& in) { return RaggedKv{in.tensor("kv.indptr")}; }
-
-AttentionTensors read_tensors(Arguments& in) {
-  return {.q = in.tensor("q"),
-          .k = in.tensor("k"),
-          .v = in.tensor("v"),
-          .out = in.tensor("out"),
-          .lse = in.optional_tensor("lse")};
-}
 
 /// Calls run without the GIL, so the lock keeps two Python threads from corrupting one plan.
 struct SharedPlan {
@@ -107,47 +88,12 @@ std::size_t single_workspace_bytes(Arguments& in) {
   return attention_workspace_size(spec).preferred;
 }
 
-ffi::Array<ffi::Any> describe_kernel(const KernelSource& source) {
-  const ffi::Function compile = closure("compile", [source](Arguments& /*in*/) {
-    const CompiledKernel compiled = fetch_cubin(source);
-    return ffi::Array<ffi::Any>{compiled.log, compiled.from_cache};
-  });
-  return {source.entry, source.text, source.arch, source.feature_arch, compile};
-}
-
-/// Takes all the remaining arguments.
-u32 read_features(Arguments& in) {
-  static const std::map<std::string, attn::Feature> kFeatures = {
-      {"soft_cap", attn::kSoftCap},
-      {"alibi", attn::kAlibi},
-      {"rope", attn::kRope},
-      {"key_scales", attn::kKeyScales},
-      {"value_scales", attn::kValueScales},
-      {"custom_mask", attn::kCustomMask},
-      {"tree_mask", attn::kTreeMask},
-      {"item_mask", attn::kItemMask},
-      {"block_mask", attn::kBlockMask}};
-  u32 features = 0;
-  while (!in.at_end()) {
-    const std::string name = in.text("a feature");
-    const auto found = kFeatures.find(name);
-    if (found == kFeatures.end()) in.check().fail("'" + name + "' is not a feature");
-    features |= found->second;
-  }
-  return features;
-}
-
 ffi::Array<ffi::Any> kernels(Arguments& in) {
-  const DeviceLimits hardware = limits_of_arch(in.integer("arch"));
-  const DeviceLimits limits = apply_kernel_set(hardware, std::string(in.text("kernel_set")));
+  const DeviceLimits limits = read_limits(in);
   const AttentionSpec spec = attn::check_spec(in.check(), read_spec(in));
   const AttentionVariant* variant = read_variant(in);
   const u32 features = read_features(in) | (variant != nullptr ? attn::kVariant : 0U);
-  ffi::Array<ffi::Any> found;
-  for (const KernelSource& source : attn::kernel_sources(spec, limits, features, variant)) {
-    found.push_back(describe_kernel(source));
-  }
-  return found;
+  return describe_kernels(attn::kernel_sources(spec, limits, features, variant));
 }
 
 }  // namespace
