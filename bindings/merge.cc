@@ -20,7 +20,9 @@ void merge_all(Arguments& in) {
   for (int i = 0; i < count; ++i) states[i].out = in.tensor(merge::kOutNames[i]);
   for (int i = 0; i < count; ++i) states[i].lse = in.tensor(merge::kLseNames[i]);
   const AttentionState merged{.out = in.tensor("out"), .lse = in.optional_tensor("lse")};
-  merge_states(std::span(states).first(count), merged, {}, current_stream(merged.out.device));
+  const bool lse_base2 = in.flag("lse_base2");
+  merge_states(std::span(states).first(count), merged, {}, lse_base2,
+               current_stream(merged.out.device));
 }
 
 ffi::Array<ffi::Any> kernels(Arguments& in) {

@@ -19,6 +19,7 @@ Option& turned_on(std::optional<Option>& option) {
 }
 
 void read(Arguments& in, const char* name, TensorView& field) { field = in.optional_tensor(name); }
+void read(Arguments& in, const char* name, bool& field) { field = in.flag(name); }
 void read(Arguments& in, const char* name, int& field) { field = in.integer(name); }
 void read(Arguments& in, const char* name, double& field) { field = in.real(name); }
 void read(Arguments& in, const char* name, Scale& field) { field = in.scale(name); }
@@ -78,6 +79,7 @@ constexpr Reader kReaders[] = {
     {"soft_cap", field<&Options::soft_cap>},
     {"k_scale", field<&Options::k_scale>},
     {"v_scale", field<&Options::v_scale>},
+    {"lse_base2", field<&Options::lse_base2>},
     {"q_scale", field<&Options::q_scale>},
     {"out_scale", field<&Options::out_scale>},
     {"sinks", field<&Options::sinks>},

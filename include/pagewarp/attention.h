@@ -67,7 +67,7 @@ struct AttentionTensors {
   TensorView k;    ///< NHD: [pages, page_size, kv_heads, head_dim]; ragged: without the first axis
   TensorView v;    ///< The shape of `k` but for `value_dim`, with strides of its own
   TensorView out;  ///< [tokens, query_heads, value_dim]
-  TensorView lse;  ///< Optional: float32 [tokens, query_heads], the natural log-sum-exp
+  TensorView lse;  ///< Optional: float32 [tokens, query_heads], the log-sum-exp
 };
 
 /// Any size from `minimum` up works. Below `preferred`, long requests are split less finely.

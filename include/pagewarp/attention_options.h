@@ -65,6 +65,7 @@ struct AttentionOptions {
   TensorView sinks;                ///< float32 [query_heads]: adds exp(sink) to each row's sum.
   std::optional<Rope> rope;
   Positions positions;
+  bool lse_base2 = false;  ///< `lse` is then the natural log-sum-exp times log2(e).
 
   std::optional<CustomMask> custom_mask;
   /// For speculative trees. Entry t of a query's row says whether it sees key Lk - Lq + t; earlier

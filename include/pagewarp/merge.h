@@ -13,7 +13,7 @@ namespace pagewarp {
 /// rows starts on a multiple of 16 bytes, or of 8 in FP8.
 struct AttentionState {
   TensorView out;  ///< [tokens, heads, dim]
-  TensorView lse;  ///< float32 [tokens, heads], the natural log-sum-exp; -inf if the row is empty
+  TensorView lse;  ///< float32 [tokens, heads], the log-sum-exp; -inf if the row is empty
 };
 
 /// Merges 2 to 8 states of one shape and one type (kFloat16, kBFloat16 or kFloat32), in their
@@ -21,8 +21,9 @@ struct AttentionState {
 /// zeros and -inf. On a GPU it only enqueues a kernel.
 ///
 /// `merged.out` may also be FP8, and `merged.lse` is optional. Each may be the very tensor of one
-/// of the states, and must not overlap one otherwise.
+/// of the states, and must not overlap one otherwise. Every log-sum-exp is natural, or in base 2 if
+/// `lse_base2`.
 void merge_states(std::span<const AttentionState> states, const AttentionState& merged,
-                  const Scale& out_scale = {}, Stream stream = nullptr);
+                  const Scale& out_scale = {}, bool lse_base2 = false, Stream stream = nullptr);
 
 }  // namespace pagewarp

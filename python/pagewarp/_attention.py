@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 _TENSORS = ("q", "k", "v", "out", "lse")
 _RUN_ARGUMENTS = (*_TENSORS, *_options.BASIC)
 # Models give these to every layer. Keeping them out of a dictionary saves a microsecond or two.
-_COMMON_OPTIONS = ("window_left", "soft_cap", "k_scale", "v_scale")
+_COMMON_OPTIONS = ("window_left", "soft_cap", "k_scale", "v_scale", "lse_base2")
 _COMMON_NAMES = ",".join(_COMMON_OPTIONS)
 _SINGLE_ARGUMENTS = (*_TENSORS, "workspace", *_options.BASIC)
 _OUT_DTYPES = ("float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float32")
@@ -228,6 +228,7 @@ class AttentionPlan:
         out: Tensor | None = None,
         lse: Tensor | None = None,
         return_lse: bool = False,
+        lse_base2: bool = False,
         window_left: int | None = None,
         soft_cap: float | None = None,
         k_scale: float | Tensor | None = None,
@@ -248,8 +249,9 @@ class AttentionPlan:
             scale: Positive; None means 1 / sqrt(head_dim).
             layout: "HND" if `k` and `v` have their head axis before their token axis.
             out: [tokens, query_heads, value_dim], of `out_dtype`. None allocates it.
-            lse: float32 [tokens, query_heads], to receive the natural log-sum-exp.
+            lse: float32 [tokens, query_heads], to receive the log-sum-exp.
             return_lse: Whether to return the log-sum-exp, allocating it if `lse` is None.
+            lse_base2: Whether the log-sum-exp is in base 2: the natural one times log2(e).
             window_left: A query at position p sees only the keys from p - window_left on.
             soft_cap: A score s becomes soft_cap * tanh(s / soft_cap).
             alibi: Adds slope * (key position - p) to each score. True takes the standard slopes;
@@ -275,12 +277,16 @@ class AttentionPlan:
         values: tuple[object, ...] = (q, k, v, out, lse, causal, scale, layout)
         if options:
             options.update(
-                window_left=window_left, soft_cap=soft_cap, k_scale=k_scale, v_scale=v_scale
+                window_left=window_left,
+                soft_cap=soft_cap,
+                k_scale=k_scale,
+                v_scale=v_scale,
+                lse_base2=lse_base2,
             )
             _options.call("attention.run", self._run, _RUN_ARGUMENTS, values, options)
             return (out, lse) if return_lse else out
-        if not (window_left is soft_cap is k_scale is v_scale is None):
-            values += (_COMMON_NAMES, window_left, soft_cap, k_scale, v_scale)
+        if not (window_left is soft_cap is k_scale is v_scale is None and lse_base2 is False):
+            values += (_COMMON_NAMES, window_left, soft_cap, k_scale, v_scale, lse_base2)
         try:
             self._run(*values)
         except Exception as error:

@@ -17,6 +17,7 @@ def merge_states(
     *,
     out: TensorT | None = None,
     lse: TensorT | None = None,
+    lse_base2: bool = False,
 ) -> tuple[TensorT, TensorT]:
     """Merges the results of the same queries over disjoint sets of keys, in the order given.
 
@@ -25,10 +26,11 @@ def merge_states(
 
     Args:
         outs: 2 to 8 tensors [tokens, heads, dim], all float16, all bfloat16 or all float32.
-        lses: For each of them, its natural log-sum-exp: float32 [tokens, heads].
+        lses: For each of them, its log-sum-exp: float32 [tokens, heads].
         out: Of that shape, and any of those types or FP8. It may be one of `outs`. None allocates
             one like them.
         lse: It may be one of `lses`. None allocates it.
+        lse_base2: Whether `lses` and `lse` are in base 2, and not natural.
 
     Returns:
         `(out, lse)`.
@@ -45,11 +47,12 @@ def merge_states(
     if lse is None:
         lse = _tensors.new_lse(_OPERATION, _model_for("lse", outs[0]))
     function = _native.function("merge_states")
-    values = (count, *outs, *lses, out, lse)
+    values = (count, *outs, *lses, out, lse, lse_base2)
     try:
         function(*values)
     except Exception as error:
-        names = (*(f"{name}[{i}]" for name in ("outs", "lses") for i in range(count)), "out", "lse")
+        states = (f"{name}[{i}]" for name in ("outs", "lses") for i in range(count))
+        names = (*states, "out", "lse", "lse_base2")
         _tensors.call_again(_OPERATION, function, names, values, error)
     return out, lse
 

@@ -89,6 +89,7 @@ class Options(TypedDict, total=False):
     causal: bool
     scale: float | None
     layout: Layout
+    lse_base2: bool
     window_left: int | None
     soft_cap: float | None
     alibi: bool | Tensor

@@ -35,6 +35,7 @@ void add_score_options(const Checker& check, const AttentionSpec& spec,
   problem.scale =
       options.scale ? *options.scale : static_cast<float>(1.0 / std::sqrt(spec.head_dim));
   check.positive("scale", problem.scale);
+  problem.lse_base2 = options.lse_base2;
   if (options.soft_cap) {
     check.positive("soft_cap", *options.soft_cap);
     problem.soft_cap = *options.soft_cap;

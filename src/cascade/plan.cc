@@ -21,6 +21,7 @@
 #include "pagewarp/cascade.h"
 #include "pagewarp/merge.h"
 #include "runtime/cuda_device.h"
+#include "trace/record.h"
 
 namespace pagewarp {
 namespace {
@@ -113,7 +114,8 @@ struct CascadePlan::State {
                      .tags = workspace.tags,
                      .plan_tag = plan_tag},
         .rows = std::min(whole.query_tokens, attention.max_query_tokens) * attention.query_heads,
-        .heads = Divisor::of(attention.query_heads)};
+        .heads = Divisor::of(attention.query_heads),
+        .lse_base2 = whole.lse_base2};
     for (int level = 0; level < spec.levels; ++level) {
       const AttentionState state = state_of(level, level_stride());
       problem.states[level] = {merge::head_rows(state.out), merge::head_rows(state.lse)};
@@ -137,7 +139,7 @@ struct CascadePlan::State {
   std::vector<AttentionPlan> plans;
   CudaDevice* gpu = nullptr;
   Kernel place_kernel;
-  std::optional<int> requests;  ///< Of the last schedule.
+  std::vector<attn::BatchIndex> batches;  ///< Of the last schedule.
 };
 
 WorkspaceSize cascade_workspace_size(const CascadeSpec& spec) {
@@ -181,17 +183,21 @@ void CascadePlan::schedule(std::span<const CascadeLevel> levels, const ScheduleH
     const ScheduleHints own{hints.causal && level == state.last(), hints.window_left};
     state.plans[level].schedule(levels[level].query_indptr, levels[level].kv, own, stream);
   }
-  state.requests = placement.levels[state.last()].requests;
+  state.batches.assign(std::begin(placement.levels),
+                       std::begin(placement.levels) + state.spec.levels);
 }
 
 void CascadePlan::run(const AttentionTensors& tensors, const AttentionOptions& options,
                       Stream stream) {
   const Checker check{"cascade.run"};
   State& state = live(check, state_);
-  if (!state.requests) check.fail("the plan has no schedule; call schedule before run");
+  if (state.batches.empty()) check.fail("the plan has no schedule; call schedule before run");
   cascade::refuse_unsplittable(check, options);
-  const attn::Problem whole =
-      attn::check_problem(check, state.spec.attention, tensors, options, *state.requests);
+  const attn::Problem whole = attn::check_problem(check, state.spec.attention, tensors, options,
+                                                  state.batches.back().requests);
+  if (trace::enabled())
+    trace::record_attention(state.spec.attention, state.batches, options, whole);
+  const trace::InnerRuns inner_runs;
   for (int level = 0; level <= state.last(); ++level) {
     state.run_level(level, tensors, options, stream);
   }

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
+#include <numbers>
 
 #include "core/float_formats.h"
 #include "core/threads.h"
@@ -25,8 +26,10 @@ void merge_row(const Config& config, const Problem& problem, int token, int head
     lses[i] = !config.partial || problem.coverage.has(i, token, kLoad) ? *lse : kEmpty;
     top = std::max(top, lses[i]);
   }
+  const float to_natural = problem.lse_base2 ? std::numbers::ln2_v<float> : 1.0F;
+  const auto weight_of = [&](float lse) { return std::exp((lse - top) * to_natural); };
   float sum = 0;
-  for (int i = 0; i < config.states; ++i) sum += lses[i] == kEmpty ? 0 : std::exp(lses[i] - top);
+  for (int i = 0; i < config.states; ++i) sum += lses[i] == kEmpty ? 0 : weight_of(lses[i]);
   const float divisor = sum * problem.out_scale.of(0, token, head, kLoad);
 
   std::array<float, kMaxDim> sums;
@@ -34,13 +37,14 @@ void merge_row(const Config& config, const Problem& problem, int token, int head
   std::fill_n(sums.begin(), config.dim, 0.0F);
   for (int i = 0; i < config.states; ++i) {
     if (lses[i] == kEmpty) continue;
-    const float weight = std::exp(lses[i] - top) / divisor;
+    const float weight = weight_of(lses[i]) / divisor;
     widen_row(config.type, problem.states[i].out.row(token, head), config.dim, values.data());
     for (int j = 0; j < config.dim; ++j) sums[j] += weight * values[j];
   }
   narrow_row(config.out_type, sums.data(), config.dim, problem.merged.out.row(token, head));
   if (problem.merged.lse.data != nullptr) {
-    *reinterpret_cast<float*>(problem.merged.lse.row(token, head)) = top + std::log(sum);
+    *reinterpret_cast<float*>(problem.merged.lse.row(token, head)) =
+        top + (std::log(sum) / to_natural);
   }
 }
 

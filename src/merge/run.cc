@@ -4,6 +4,7 @@
 #include "merge/cpu.h"
 #include "merge/cuda.h"
 #include "pagewarp/merge.h"
+#include "trace/record.h"
 
 namespace pagewarp {
 
@@ -17,9 +18,10 @@ void merge::run(Device device, const Config& config, const Problem& problem, Str
 }
 
 void merge_states(std::span<const AttentionState> states, const AttentionState& merged,
-                  const Scale& out_scale, Stream stream) {
-  const auto [config, problem] =
-      merge::check_merge(Checker{"merge_states"}, states, merged, out_scale);
+                  const Scale& out_scale, bool lse_base2, Stream stream) {
+  auto [config, problem] = merge::check_merge(Checker{"merge_states"}, states, merged, out_scale);
+  problem.lse_base2 = lse_base2;
+  if (trace::enabled() && problem.rows > 0) trace::record_merge(states, merged);
   merge::run(merged.out.device, config, problem, stream);
 }
 

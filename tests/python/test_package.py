@@ -140,7 +140,7 @@ def test_allocated_output(dtype, out_dtype, expected):
 
 
 def test_none_turns_any_option_off():
-    names = pagewarp._options.Options.__annotations__.keys() - {"causal", "layout"}
+    names = pagewarp._options.Options.__annotations__.keys() - {"causal", "layout", "lse_base2"}
     qkv = random_qkv()
     assert_is_attention(pagewarp.attention(*qkv, **dict.fromkeys(names)), *qkv)
 

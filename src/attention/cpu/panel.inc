@@ -152,5 +152,5 @@ inline void store_row(const Problem& problem, const Task& task, const Panel& pan
   narrow_row(task.formats.out, out, value_dim, problem.out.row(token, row.head));
   if (problem.lse.data == nullptr) return;
   *reinterpret_cast<float*>(problem.lse.row(token, row.head)) =
-      static_cast<float>(denominator.log());
+      static_cast<float>(denominator.log() * (problem.lse_base2 ? std::numbers::log2e : 1.0));
 }

@@ -94,18 +94,19 @@ PW_INLINE Weights weigh(const Problem& problem, int token, int head) {
     top = ptx::max(top, lses[i]);
   }
 
+  const float to_base2 = problem.lse_base2 ? 1.0F : kLog2E;
   Weights weights;
   float sum = 0;
   PW_UNROLL
   for (int i = 0; i < kStates; ++i) {
     weights.empty[i] = lses[i] == minus_infinity();
-    weights.of[i] = weights.empty[i] ? 0.0F : ptx::exp2((lses[i] - top) * kLog2E);
+    weights.of[i] = weights.empty[i] ? 0.0F : ptx::exp2((lses[i] - top) * to_base2);
     sum += weights.of[i];
   }
   const float factor = ptx::reciprocal(sum * out_scale);
   PW_UNROLL
   for (float& weight : weights.of) weight *= factor;
-  weights.lse = ptx::fma(ptx::log2(sum), kLn2, top);
+  weights.lse = ptx::fma(ptx::log2(sum), problem.lse_base2 ? 1.0F : kLn2, top);
   return weights;
 }
 

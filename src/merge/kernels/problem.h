@@ -63,6 +63,7 @@ struct Problem {
   Coverage coverage;
   int rows;  ///< Tokens times heads.
   Divisor heads;
+  bool lse_base2;  ///< Of the states and of the result.
 };
 
 }  // namespace pagewarp::merge
