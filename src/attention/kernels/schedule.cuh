@@ -46,19 +46,24 @@ class Balancer {
         blocks_(choose_blocks(items, plan.cost)),
         target_(ceil_div(items.total_cost, i64{blocks_})) {}
 
-  /// Deals rounds until one would carry a block too far past its fair load.
+  /// Deals rounds until one would carry a block too far past its fair load. Each thread takes an
+  /// item, so several rounds go at once. They alternate in direction, which keeps the loads level.
   PW_INLINE void deal() {
-    while (next_item_ < items_.count) {
-      const int index = next_item_ + match_item();
-      const bool takes = block_ < blocks_ && index < items_.count;
-      const i64 load = load_ + (takes ? items_.cost_of(items_.steps_of(index)) : 0);
-      if (scan_.max(load > target_ + plan_.cost.split ? 1 : 0).total != 0) return;
-      if (takes) {
-        ptx::store_global(plan_.lists.items + next_item_ + block_, items_.item(index));
-        ++dealt_;
+    const int rounds = lesser(kScheduleThreads / blocks_, ceil_div(items_.count, blocks_));
+    for (int kept = rounds; kept == rounds && next_item_ < items_.count;) {
+      propose_rounds(rounds);
+      // The first round that overloads any block ends the dealing.
+      int fitting = 0;
+      for (i64 load = load_; fitting < rounds; ++fitting) {
+        load += proposed_cost(fitting);
+        if (load > target_ + plan_.cost.split) break;
       }
-      load_ = load;
-      next_item_ += blocks_;
+      kept = rounds - scan_.max(rounds - fitting).total;
+      for (int round = 0; round < kept; ++round) {
+        load_ += proposed_cost(round);
+        dealt_ += has_proposal(round) ? 1 : 0;
+      }
+      next_item_ += kept * blocks_;
     }
   }
 
@@ -98,35 +103,57 @@ class Balancer {
   static constexpr int kNoRun = 0x7FFFFFFF;
   static constexpr int kLastKey = 0x7FFFFFFF;
 
-  /// Orders by `value`, with no ties. Values past the clamp only cost some balance.
-  [[nodiscard]] PW_INLINE int sort_key(i64 value) const {
-    constexpr i64 kLargest = (kLastKey / kMaxBlocks) - 1;
-    const int key = (static_cast<int>(clamp<i64>(value, 0, kLargest)) * kMaxBlocks) + block_;
-    return block_ < blocks_ ? key : kLastKey;
+  /// Orders by `value`, then by thread. Values past the clamp only cost some balance.
+  [[nodiscard]] static PW_INLINE int sort_key(i64 value) {
+    constexpr i64 kLargest = kLastKey / kScheduleThreads;
+    return (static_cast<int>(clamp<i64>(value, 0, kLargest)) * kScheduleThreads) +
+           ptx::thread_index();
   }
 
-  /// Which item of the next round goes to this thread's block.
-  PW_INLINE int match_item() {
-    const int index = next_item_ + block_;
-    const bool exists = block_ < blocks_ && index < items_.count;
-    const int shortness = items_.longest_steps - (exists ? items_.steps_of(index) : -1);
-    const Vector<int, 2> keys{{sort_key(load_), sort_key(shortness)}};
-    sort_keys_.set(block_, keys);
+  /// How many of `count` keys from number `first` on are less than `key`.
+  static PW_INLINE int rank_among(SharedArray<int> keys, int first, int count, int key) {
+    int rank = 0;
+    for (int i = first; i < first + count; ++i) rank += keys[i] < key ? 1 : 0;
+    return rank;
+  }
+
+  /// Writes the next rounds' items to the blocks that would get them.
+  PW_INLINE void propose_rounds(int rounds) const {
+    const int thread = ptx::thread_index();
+    const int round = thread / blocks_;
+    const bool in_round = round < rounds;
+    const bool exists = in_round && next_item_ + thread < items_.count;
+    const int steps = exists ? items_.steps_of(next_item_ + thread) : -1;
+    const int item_key = sort_key(items_.longest_steps - steps);
+    item_keys_.set(thread, item_key);
+    load_keys_.set(thread, sort_key(load_));
     ptx::sync_block();
 
-    int load_rank = 0;
-    int item_rank = 0;
-    if (block_ < blocks_) {
-      const SharedArray<Vector<int, 4>> pairs{sort_keys_.base};
-      for (int i = 0; i < ceil_div(blocks_, 2); ++i) {
-        const Vector<int, 4> pair = pairs[i];
-        load_rank += (pair.at[0] < keys.at[0] ? 1 : 0) + (pair.at[2] < keys.at[0] ? 1 : 0);
-        item_rank += (pair.at[1] < keys.at[1] ? 1 : 0) + (pair.at[3] < keys.at[1] ? 1 : 0);
-      }
-      item_by_rank_.set(item_rank, block_);
+    const bool level = next_item_ == 0;
+    if (block_ < blocks_)
+      block_by_rank_.set(level ? block_ : rank_among(load_keys_, 0, blocks_, sort_key(load_)),
+                         block_);
+    const int rank = in_round ? rank_among(item_keys_, round * blocks_, blocks_, item_key) : 0;
+    ptx::sync_block();
+
+    if (in_round) {
+      const int position =
+          (round * blocks_) + block_by_rank_[round % 2 == 0 ? rank : blocks_ - 1 - rank];
+      proposed_steps_.set(position, steps);
+      if (exists)
+        ptx::store_global(plan_.lists.items + next_item_ + position,
+                          items_.item(next_item_ + thread));
     }
     ptx::sync_block();
-    return item_by_rank_[load_rank];
+  }
+
+  /// Whether this thread's block would get an item in a round. Only the last round has gaps.
+  [[nodiscard]] PW_INLINE bool has_proposal(int round) const {
+    return block_ < blocks_ && proposed_steps_[(round * blocks_) + block_] >= 0;
+  }
+
+  [[nodiscard]] PW_INLINE i64 proposed_cost(int round) const {
+    return has_proposal(round) ? items_.cost_of(proposed_steps_[(round * blocks_) + block_]) : 0;
   }
 
   /// Finds where each block's stretch of the line ends.
@@ -225,9 +252,11 @@ class Balancer {
   int next_item_ = 0;
 
   SharedArray<i64> boundary_{ptx::shared_base() + ScheduleScan::kSharedBytes};
-  SharedArray<Vector<int, 2>> sort_keys_{boundary_.address(kMaxBlocks)};
-  SharedArray<int> item_by_rank_{sort_keys_.address(kMaxBlocks)};
-  SharedArray<int> run_begin_{item_by_rank_.address(kMaxBlocks)};
+  SharedArray<int> item_keys_{boundary_.address(kMaxBlocks)};
+  SharedArray<int> load_keys_{item_keys_.address(kScheduleThreads)};
+  SharedArray<int> proposed_steps_{load_keys_.address(kScheduleThreads)};
+  SharedArray<int> block_by_rank_{proposed_steps_.address(kScheduleThreads)};
+  SharedArray<int> run_begin_{block_by_rank_.address(kMaxBlocks)};
   SharedArray<int> run_end_{run_begin_.address(kMaxBlocks)};
   SharedArray<int> slots_used_{run_end_.address(kMaxBlocks)};
 };

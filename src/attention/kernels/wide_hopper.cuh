@@ -30,8 +30,8 @@ static_assert(kMathGroups == 2 || kMathGroups == 3);
 constexpr int kLoaderRegisters = kMathGroups == 2 ? 56 : 32;
 constexpr int kMathRegisters = kMathGroups == 2 ? 224 : 160;
 
-/// The value product's first group. The softmax of so many keys lasts as long as the second group.
-constexpr int kEarlySteps = ceil_div(3 * kKeySteps, 8);
+/// The value product's first group. The softmax of so many keys nearly covers the second group.
+constexpr int kEarlySteps = ceil_div(kKeySteps, 4);
 
 /// The math warpgroups' turns at the tensor cores. Named barrier 1 + g lets warpgroup g go.
 class Turns {
