@@ -82,8 +82,10 @@ def sample_kernels() -> dict[str, _compile.Kernel]:
 
 def kernel_commands(build: Path) -> Commands:
     model = ROOT / "tests/sim/model"
-    # A kernel's entry point is defined in a header, which one source includes.
-    tidy = [*TIDY, "--checks=-misc-definitions-in-headers"]
+    # A kernel's entry point is defined in a header, which one source includes, and a variant's
+    # hooks replace the defaults by hiding them.
+    skipped = "-misc-definitions-in-headers,-bugprone-derived-method-shadowing-base-method"
+    tidy = [*TIDY, f"--checks={skipped}"]
     flags = ["-std=c++20", f"-I{model}", f"-I{ROOT / 'src'}", "-include", "sim/builtins.h"]
     (build / "kernels").mkdir(exist_ok=True)
     commands = {}
