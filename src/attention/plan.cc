@@ -10,6 +10,7 @@
 #include "attention/cpu.h"
 #include "attention/cuda.h"
 #include "pagewarp/attention.h"
+#include "trace/record.h"
 
 namespace pagewarp {
 namespace {
@@ -42,7 +43,7 @@ State& live(const Checker& check, const std::unique_ptr<State>& state) {
 struct AttentionPlan::State {
   AttentionSpec spec;
   std::unique_ptr<attn::Backend> backend;
-  std::optional<int> requests;  ///< Of the last schedule.
+  std::optional<attn::BatchIndex> batch;  ///< Of the last schedule.
 };
 
 WorkspaceSize attention_workspace_size(const AttentionSpec& spec) {
@@ -67,16 +68,17 @@ void AttentionPlan::schedule(const TensorView& query_indptr, const KvIndex& kv,
   const attn::BatchIndex batch = attn::check_batch(check, state.spec, query_indptr, kv);
   const attn::Visibility hint = attn::check_visibility(check, hints.causal, hints.window_left);
   state.backend->schedule(batch, hint, stream);
-  state.requests = batch.requests;
+  state.batch = batch;
 }
 
 void AttentionPlan::run(const AttentionTensors& tensors, const AttentionOptions& options,
                         Stream stream) {
   const Checker check{"attention.run"};
   State& state = live(check, state_);
-  if (!state.requests) check.fail("the plan has no schedule; call schedule before run");
+  if (!state.batch) check.fail("the plan has no schedule; call schedule before run");
   const attn::Problem problem =
-      attn::check_problem(check, state.spec, tensors, options, *state.requests);
+      attn::check_problem(check, state.spec, tensors, options, state.batch->requests);
+  if (trace::enabled()) trace::record_attention(state.spec, {&*state.batch, 1}, options, problem);
   state.backend->run(problem, options.variant, stream);
 }
 
@@ -90,6 +92,7 @@ void attention(const AttentionTensors& tensors, const AttentionOptions& options,
   const auto [spec, batch, problem] = attn::check_single(check, tensors, options);
   if (problem.query_tokens == 0) return;
   const std::unique_ptr<attn::Backend> backend = make_backend(check, spec, workspace);
+  if (trace::enabled()) trace::record_attention(spec, {&batch, 1}, options, problem);
   backend->schedule(batch, problem.visibility, stream);
   backend->run(problem, options.variant, stream);
 }
