@@ -6,6 +6,10 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pagewarp import _text_files
+
+_MAX_MIB = 16
+
 # Each setting's current name comes first, then those of GPT-2, Falcon, ChatGLM and MPT.
 _QUERY_HEADS = ("num_attention_heads", "n_head", "n_heads")
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_group_num")
@@ -26,11 +30,10 @@ def read_model(path: Path) -> Model:
     """The language model that `path`, or the `config.json` in that folder, describes."""
     if path.is_dir():
         path /= "config.json"
+    text = _text_files.read_text("--config", path, _MAX_MIB)
     try:
-        return _model_of(json.loads(path.read_text(encoding="utf-8")))
-    except OSError as error:
-        raise ValueError(f"--config {path} cannot be read: {error.strerror}") from None
-    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        return _model_of(json.loads(text))
+    except (json.JSONDecodeError, RecursionError) as error:
         raise ValueError(f"--config {path} is not JSON: {error}") from None
     except ValueError as error:
         raise ValueError(f"--config {path}: {error}") from None

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import NamedTuple
 
-from pagewarp import _native
+from pagewarp import _native, _trace
 from pagewarp._compile import FEATURES, Kernel
 from pagewarp._model_config import Model, read_model, shard
 from pagewarp._operation_kernels import OPERATIONS
@@ -41,6 +41,7 @@ class _Choices(NamedTuple):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares the command's flags."""
     add = parser.add_argument
+    add("--trace", type=Path, metavar="FILE", help="what PAGEWARP_TRACE wrote, instead of a model")
     add("--config", type=Path, metavar="FILE", help="a Hugging Face config.json, or its folder")
     add(
         "--query-heads",
@@ -59,7 +60,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--tensor-parallel-size",
         type=_positive,
-        default=1,
         metavar="N",
         help="GPUs that share the heads (default: 1)",
     )
@@ -102,26 +102,44 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     """Compiles what the cache lacks, and prints a summary."""
-    model = shard(_model_of(args), args.tensor_parallel_size)
+    archs = sorted(set(args.arch or _archs_present() or [_ARCH_WITHOUT_GPU]))
+    summary, kernels = (_for_trace if args.trace else _for_model)(args, archs)
+    directory = _native.function("describe_cache")()[0]
+    if not directory:
+        raise RuntimeError("there is no cache to fill; set PAGEWARP_CACHE_DIR")
+    _require_writable(Path(directory))
+    cached = _compile_all(kernels)
+    print(f"{summary}: {len(kernels) - cached} compiled, {cached} already in {directory}")
+    return 0
+
+
+def _for_model(args: argparse.Namespace, archs: Sequence[int]) -> tuple[str, list[Kernel]]:
+    model = shard(_model_of(args), args.tensor_parallel_size or 1)
     choices = _Choices(
         operations=args.operation or ["attention"],
-        archs=sorted(set(args.arch or _archs_present() or [_ARCH_WITHOUT_GPU])),
+        archs=archs,
         dtypes=args.dtype or ([model.dtype] if model.dtype in _HALF_DTYPES else _HALF_DTYPES),
         kv_dtypes=args.kv_dtype or [None],
         out_dtypes=args.out_dtype or [None],
         feature_sets=args.features or [model.features],
     )
     kernels = _kernels_of(model, choices, args.batch_invariant)
-    directory = _native.function("describe_cache")()[0]
-    if not directory:
-        raise RuntimeError("there is no cache to fill; set PAGEWARP_CACHE_DIR")
-    _require_writable(Path(directory))
-    cached = _compile_all(kernels)
-    print(
-        f"{_describe(model, choices, args.batch_invariant)}: "
-        f"{len(kernels) - cached} compiled, {cached} already in {directory}"
+    return _describe(model, choices, args.batch_invariant), kernels
+
+
+def _for_trace(args: argparse.Namespace, archs: Sequence[int]) -> tuple[str, list[Kernel]]:
+    for name, value in vars(args).items():
+        if value and name not in ("command", "handler", "trace", "arch"):
+            raise ValueError(f"--trace and --{name.replace('_', '-')} do not go together")
+    calls = _trace.read_trace(args.trace)
+    kernels = (
+        kernel
+        for call, arch in itertools.product(calls, archs)
+        for kernel in _trace.kernels_of(args.trace, call, arch)
     )
-    return 0
+    targets = " and ".join(f"sm_{arch}" for arch in archs)
+    summary = f"{len(calls)} traced call{'' if len(calls) == 1 else 's'}, {targets}"
+    return summary, list(dict.fromkeys(kernels))
 
 
 def _describe(model: Model, choices: _Choices, batch_invariant: bool) -> str:
@@ -172,7 +190,7 @@ def _model_of(args: argparse.Namespace) -> Model:
     if args.config:
         return read_model(args.config)._replace(**given)
     if not (args.query_heads and args.head_dim):
-        raise ValueError("give --config, or --query-heads and --head-dim")
+        raise ValueError("give --config, or --query-heads and --head-dim, or --trace")
     return Model(args.query_heads, args.kv_heads or args.query_heads, args.head_dim, args.value_dim)
 
 

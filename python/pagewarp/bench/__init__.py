@@ -2,49 +2,115 @@
 
 import argparse
 import importlib.util
+import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
-from pagewarp.bench._cases import select_cases
+from pagewarp import _trace
+from pagewarp.bench import _csv, _flags, _plot, _report
+from pagewarp.bench._cases import Case, select_cases
 
 __all__ = ["add_arguments", "main"]
+
+_Item = Case | _flags.Routine | _trace.Call
+_ANY_ARCH = 90
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares the command's flags."""
+
+    def add_file(flag: str, text: str) -> None:
+        parser.add_argument(flag, type=Path, metavar="FILE", help=text)
+
     parser.add_argument(
         "--cases",
         action="append",
         metavar="GLOB",
         help="cases to run, such as 'decode-*'; repeat it or separate with commas (default: all)",
     )
+    add_file("--trace", "run the calls that PAGEWARP_TRACE recorded there instead")
+    add_file("--testlist", "run one case for each line of FlashInfer's flags instead")
     parser.add_argument("--peers", action="store_true", help="also time the installed peers")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write the results there too")
+    add_file("--json", "write the results there too")
+    add_file("--output_path", "write FlashInfer's CSV there; for --routine and --testlist")
+    add_file("--plot", f"draw the results beside the hardware limit: {', '.join(_plot.SUFFIXES)}")
+    _flags.add_arguments(parser)
 
 
 def main(args: argparse.Namespace) -> int:
     """Returns 0, or 1 if one of pagewarp's cases failed, or 2 if nothing could be run."""
     try:
-        cases = select_cases(args.cases or ["*"])
+        _check_outputs(args)
+        items = _select(args)
+        _check_requirements(args, len(items))
     except ValueError as error:
         return _refuse(str(error))
-    if args.json and not args.json.parent.is_dir():
-        return _refuse(f"--json is {args.json}; its folder must exist")
-    if missing := [name for name in ("torch", "tqdm") if not importlib.util.find_spec(name)]:
-        return _refuse(f"run `pip install {' '.join(missing)}` first")
 
-    from pagewarp.bench import _report, _runner  # noqa: PLC0415 (these import PyTorch)
+    from pagewarp.bench import _suite  # noqa: PLC0415 (it imports PyTorch)
 
-    cases = _runner.runnable(cases)
-    if not cases:
+    items = _suite.runnable(items)
+    if not items:
         return _refuse("every selected case needs a GPU")
+    routines = [item for item in items if isinstance(item, _flags.Routine)]
     results = []
-    for result in _runner.run(cases, with_peers=args.peers):
+    for result in _suite.run(items, with_peers=args.peers, calibrate=bool(args.plot)):
         results.append(result)
         if args.json:  # After each row, so that an interrupted run keeps what it measured.
             _report.write_json(results, args.json)
+        if args.output_path:
+            _csv.write_csv(results, routines, args.output_path)
     print(_report.table(results))
+    if args.plot:
+        _plot.draw(results, _suite.fp8_cases(items), args.plot)
     return int(any(result.failure and result.impl == _report.OURS for result in results))
+
+
+def _select(args: argparse.Namespace) -> Sequence[_Item]:
+    """Reads and checks every case, so that a bad one is found before any has run."""
+    flags = _flags.given(args)
+    sources = [f"--{name}" for name in ("cases", "trace", "testlist") if getattr(args, name)]
+    sources += [f"--{next(iter(flags))}"] if flags and not args.testlist else []
+    if len(sources) > 1:
+        raise ValueError(f"{sources[0]} and {sources[1]} do not go together")
+    if args.testlist:
+        return _flags.read_testlist(args.testlist, flags)
+    if flags:
+        return [_flags.routine_of(flags)]
+    if args.output_path:
+        raise ValueError("--output_path needs --routine or --testlist; use --json")
+    if not args.trace:
+        return select_cases(args.cases or ["*"])
+    calls = _trace.read_trace(args.trace)
+    for call in calls:
+        _trace.kernels_of(args.trace, call, _ANY_ARCH)
+    return calls
+
+
+def _check_outputs(args: argparse.Namespace) -> None:
+    used: dict[Path, str] = {}
+    for name in ("trace", "testlist", "json", "output_path", "plot"):
+        if (path := getattr(args, name)) is None:
+            continue
+        if (other := used.setdefault(path.resolve(), name)) != name:
+            raise ValueError(f"--{name} is {path}, and so is --{other}; they must differ")
+        if name in ("trace", "testlist"):
+            continue
+        if not path.parent.is_dir():
+            raise ValueError(f"--{name} is {path}; its folder must exist")
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise ValueError(f"--{name} is {path}; it must be a file that can be written")
+    if args.plot and args.plot.suffix.lower() not in _plot.SUFFIXES:
+        raise ValueError(f"--plot is {args.plot}; it must end in {', '.join(_plot.SUFFIXES)}")
+
+
+def _check_requirements(args: argparse.Namespace, cases: int) -> None:
+    if args.plot and cases > _plot.MAX_CASES:
+        raise ValueError(f"--plot draws up to {_plot.MAX_CASES} cases, and there are {cases}")
+    if missing := [name for name in ("torch", "tqdm") if not importlib.util.find_spec(name)]:
+        raise ValueError(f"run `pip install {' '.join(missing)}` first")
+    if args.plot and not importlib.util.find_spec("matplotlib"):
+        raise ValueError("--plot needs matplotlib; run `pip install matplotlib` first")
 
 
 def _refuse(reason: str) -> int:

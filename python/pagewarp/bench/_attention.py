@@ -134,7 +134,7 @@ class AttentionWorkload:
     def _visible(self, sampled: torch.Tensor, queries: int, keys: int) -> torch.Tensor:
         """Which keys each of a request's sampled queries sees."""
         distances = (sampled + (keys - queries))[:, None] - torch.arange(keys, device=self.device)
-        visible = distances >= (0 if self.case.causal else -keys)
+        visible = distances >= (0 if self.case.causal else -queries)
         if self.case.window_left is not None:
             visible &= distances <= self.case.window_left
         if self.case.tree:

@@ -12,7 +12,7 @@ from pagewarp.bench._attention import AttentionWorkload
 from pagewarp.bench._cases import CostCase
 from pagewarp.bench._report import Measurement
 from pagewarp.bench._timing import GraphTimer, cpu_time, host_time
-from pagewarp.bench._workload import Candidate
+from pagewarp.bench._workload import Candidate, Workload
 
 _SCHEDULES_IN_GRAPH = 32
 
@@ -56,7 +56,7 @@ def cpu_threads() -> int:
     return int(os.environ.get("PAGEWARP_CPU_THREADS") or len(os.sched_getaffinity(0)))
 
 
-def on_cpu(work: AttentionWorkload, set_up: Callable[[], Candidate]) -> Measurement:
+def on_cpu(work: Workload, set_up: Callable[[], Candidate]) -> Measurement:
     torch.set_num_threads(cpu_threads())
     candidate = set_up()
     error = candidate.check(lambda: candidate.call(0))

@@ -12,9 +12,11 @@ HEADER = f"{'case':30} {'impl':18} {'us':>12} {'TFLOP/s':>8} {'GB/s':>7} {'error
 @dataclass(frozen=True)
 class Measurement:
     us: float
-    error: float
+    error: float | None  # None if it was not checked, or was wrong.
     flops: int = 0
     bytes_moved: int = 0
+    std_us: float = 0
+    mismatch: str | None = None  # How it was wrong, if the user let it be timed all the same.
 
     @property
     def tflops(self) -> float | None:
@@ -27,7 +29,9 @@ class Measurement:
     def __str__(self) -> str:
         tflops = f"{self.tflops:.3g}" if self.tflops else "-"
         gbps = f"{self.gbps:.4g}" if self.gbps else "-"
-        return f"{self.us:12.2f} {tflops:>8} {gbps:>7} {self.error:8.5f}"
+        error = "-" if self.error is None else f"{self.error:.5f}"
+        mismatch = f" MISMATCH: {self.mismatch}" if self.mismatch else ""
+        return f"{self.us:12.2f} {tflops:>8} {gbps:>7} {error:>8}{mismatch}"
 
 
 @dataclass(frozen=True)
@@ -39,9 +43,11 @@ class Result:
     device: str
     measurement: Measurement | None = None
     failure: str | None = None
+    skipped: str | None = None
 
     def __str__(self) -> str:
-        return f"{self.case:30} {self.impl:18} {self.measurement or f'FAILED: {self.failure}'}"
+        reason = f"skipped: {self.skipped}" if self.skipped else f"FAILED: {self.failure}"
+        return f"{self.case:30} {self.impl:18} {self.measurement or reason}"
 
 
 def describe(error: Exception) -> str:
@@ -57,11 +63,12 @@ def table(results: Sequence[Result]) -> str:
 
 
 def write_json(results: Sequence[Result], path: Path) -> None:
-    """A failed row has null for each figure."""
+    """A failed or skipped row has null for each figure."""
     rows = [
         {"case": row.case, "impl": row.impl, "device": row.device}
         | {name: getattr(row.measurement, name, None) for name in ("us", "tflops", "gbps", "error")}
-        | {"failure": row.failure}
+        | {"failure": row.failure, "skipped": row.skipped}
+        | {"mismatch": getattr(row.measurement, "mismatch", None)}
         for row in results
     ]
     path.write_text(json.dumps(rows, indent=1) + "\n")

@@ -6,7 +6,6 @@ from functools import partial
 
 import torch
 from torch.nn.attention import SDPBackend
-from tqdm import tqdm
 
 from pagewarp.bench import _costs
 from pagewarp.bench._attention import AttentionWorkload
@@ -46,16 +45,27 @@ def runnable(cases: list[Case]) -> list[Case]:
     return [case for case in cases if not needs_gpu(case)]
 
 
-def run(cases: list[Case], *, with_peers: bool) -> Iterator[Result]:
-    progress = tqdm(cases, unit="case", leave=False)
-    for case in progress:
-        progress.set_description(case.name, refresh=sys.stderr.isatty())
-        yield from _run_case(case, with_peers=with_peers)
+def device_name(device: str) -> str:
+    if device == "cpu":
+        return f"CPU, {_costs.cpu_threads()} threads"
+    return torch.cuda.get_device_name()
 
 
-def _run_case(case: Case, *, with_peers: bool) -> Iterator[Result]:
-    on_gpu = needs_gpu(case)
-    device = torch.cuda.get_device_name() if on_gpu else f"CPU, {_costs.cpu_threads()} threads"
+def measure(work: Workload, set_up: Callable[[], Candidate], device: str) -> Measurement:
+    return _costs.on_cpu(work, set_up) if device == "cpu" else _on_gpu(work, set_up)
+
+
+def calibrate(device: str) -> Iterator[Result]:
+    for case in CALIBRATION:
+        if device != "cpu":
+            yield from run_case(case, with_peers=False)
+            continue
+        work = ReadWorkload(device) if case.kind == "read" else GemmWorkload(device)
+        yield Result(case.name, "torch", device_name(device), measure(work, work.candidate, device))
+
+
+def run_case(case: Case, *, with_peers: bool) -> Iterator[Result]:
+    device = device_name("cuda" if needs_gpu(case) else "cpu")
     try:
         jobs = _jobs(case, with_peers=with_peers)
     except RuntimeError as error:  # No memory for the inputs, or an earlier case broke the device.

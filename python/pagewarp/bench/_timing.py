@@ -28,6 +28,23 @@ def _event() -> torch.cuda.Event:
     return torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
 
 
+def gpu_samples(
+    enqueue: Callable[[int], object], count: int, warm: int, rest_seconds: float = REST_SECONDS
+) -> list[float]:
+    """The time between the ends of back-to-back calls. Each call is given its number."""
+    marks = [_event() for _ in range(count + 1)]
+    torch.cuda.synchronize()
+    time.sleep(rest_seconds)
+    for index in range(warm):
+        enqueue(index)
+    marks[0].record()
+    for index, mark in enumerate(marks[1:], start=warm):
+        enqueue(index)
+        mark.record()
+    torch.cuda.synchronize()
+    return [marks[i].elapsed_time(marks[i + 1]) * 1e3 for i in range(count)]
+
+
 class GraphTimer:
     """Back-to-back calls in a CUDA graph, each on the next copy of the inputs."""
 
@@ -42,19 +59,13 @@ class GraphTimer:
                 candidate.call(call % copies)
         self.error = candidate.check(self._graph.replay)
 
+    def samples(self, count: int, warm: int, rest_seconds: float = REST_SECONDS) -> list[float]:
+        """One for each of `count` replays."""
+        replays = gpu_samples(lambda _: self._graph.replay(), count, warm, rest_seconds)
+        return [us / self._calls for us in replays]
+
     def round(self, rest_seconds: float = REST_SECONDS) -> float:
-        marks = [_event() for _ in range(_TIMED_REPLAYS + 1)]
-        torch.cuda.synchronize()
-        time.sleep(rest_seconds)
-        for _ in range(_WARM_REPLAYS):
-            self._graph.replay()
-        marks[0].record()
-        for mark in marks[1:]:
-            self._graph.replay()
-            mark.record()
-        torch.cuda.synchronize()
-        milliseconds = [marks[i].elapsed_time(marks[i + 1]) for i in range(_TIMED_REPLAYS)]
-        return float(statistics.median(milliseconds)) * 1e3 / self._calls
+        return statistics.median(self.samples(_TIMED_REPLAYS, _WARM_REPLAYS, rest_seconds))
 
     def best(self) -> float:
         return min(self.round() for _ in range(ROUNDS))
@@ -73,12 +84,16 @@ def host_time(enqueue: Callable[[], object]) -> float:
     return statistics.median(burst() for _ in range(_HOST_BURSTS))
 
 
-def cpu_time(compute: Callable[[], object]) -> float:
-    """The best time of a call that returns once its work is done."""
+def cpu_samples(compute: Callable[[int], object], count: int, warm: int) -> list[float]:
+    """Of calls that return once their work is done. Each call is given its number."""
 
-    def once() -> float:
+    def once(index: int) -> float:
         start = time.perf_counter()
-        compute()
+        compute(index)
         return (time.perf_counter() - start) * 1e6
 
-    return min(once() for _ in range(ROUNDS))
+    return [once(index) for index in range(warm + count)][warm:]
+
+
+def cpu_time(compute: Callable[[], object]) -> float:
+    return min(cpu_samples(lambda _: compute(), ROUNDS, 0))
