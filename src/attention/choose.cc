@@ -26,6 +26,7 @@ KernelConfig base_config(KernelKind kind, const AttentionSpec& spec, u32 feature
   config.head_dim = spec.head_dim;
   config.value_dim = spec.value_dim;
   config.features = features;
+  config.segmented = spec.batch_invariant;
   config.fragments = config.kv_stages = config.query_stages = config.blocks_per_sm = 1;
   return config;
 }
@@ -77,6 +78,7 @@ KernelChoice choose_wide_hopper(const AttentionSpec& spec, const DeviceLimits& l
   // the next task's arrive early.
   for (const HopperTile tile : kHopperTiles) {
     if (converts && tile.keys % 32 != 0) continue;  // Each warp converts rows eight at a time.
+    if (config.segmented && kSegmentKeys % tile.keys != 0) continue;
     config.tile_keys = tile.keys;
     config.query_in_registers = tile.query_in_registers;
     config.query_stages = tile.query_stages;
@@ -141,6 +143,7 @@ KernelChoice complete(KernelChoice choice, std::string_view name, const Attentio
   tune("spare_percent", choice.cost.spare_percent);
   tune("step_time", choice.cost.step_time);
 
+  if (choice.config.segmented) choice.cost.least_piece = kSegmentKeys / choice.config.tile_keys / 2;
   choice.blocks = std::min(limits.sms * choice.config.blocks_per_sm, kMaxBlocks);
   choice.max_head_shift =
       std::min({choice.max_head_shift, std::countr_zero(static_cast<unsigned>(spec.kv_heads)),

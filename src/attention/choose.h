@@ -36,6 +36,7 @@ void for_each_field(Config& config, Visit visit) {
   visit("head_dim", config.head_dim);
   visit("value_dim", config.value_dim);
   visit("features", config.features);
+  visit("segmented", config.segmented);
   visit("math_warps", config.math_warps);
   visit("fragments", config.fragments);
   visit("tile_keys", config.tile_keys);

@@ -45,8 +45,6 @@ KernelPlan lay_out_kernel(const AttentionSpec& spec, const std::optional<KernelC
   const bool narrow = config.kind == KernelKind::kNarrow;
   plan.blocks = choice->blocks;
   plan.blocks_per_sm = config.blocks_per_sm;
-  // Where a request is split depends on its neighbours, so a batch-invariant plan splits none.
-  plan.slots = spec.batch_invariant ? 0 : 2 * static_cast<int>(slot_share * (plan.blocks - 1));
   plan.tile_rows = config.tile_rows();
   plan.step_keys = config.tile_keys * (narrow ? config.math_warps : 1);
   plan.max_head_shift = choice->max_head_shift;
@@ -57,6 +55,12 @@ KernelPlan lay_out_kernel(const AttentionSpec& spec, const std::optional<KernelC
   const int request_rows = spec.max_query_len * (spec.query_heads / spec.kv_heads);
   const int item_rows = std::min(plan.tile_rows, request_rows);
   const int slot_rows = narrow ? item_rows << plan.max_head_shift : round_up(item_rows, 16);
+  plan.slots = 2 * static_cast<int>(slot_share * (plan.blocks - 1));
+  if (config.segmented) {
+    plan.slots *= std::max(plan.tile_rows / slot_rows, 1);  // Each segment takes one.
+    plan.segment_steps = kSegmentKeys / config.tile_keys;
+  }
+  plan.lists.first_block_slot = plan.slots;
   plan.requests = arena.take<Request>(spec.max_requests);
   plan.first_items = arena.take<int>(spec.max_requests);
   plan.item_summary = arena.take<Vector<int, 2>>(items);
@@ -64,7 +68,8 @@ KernelPlan lay_out_kernel(const AttentionSpec& spec, const std::optional<KernelC
   plan.lists.items = arena.take<WorkItem>(items + plan.blocks);
   plan.lists.counters = arena.take<u32>(i64{plan.slots} * kCountersPerSlot);
   plan.lists.slot_floats = round_up(slot_rows * partial_row_floats(config.value_dim), 32);
-  plan.lists.partials = arena.take<float>(i64{plan.slots} * plan.lists.slot_floats);
+  const int all_slots = plan.slots + (config.segmented ? 2 * plan.blocks : 0);
+  plan.lists.partials = arena.take<float>(i64{all_slots} * plan.lists.slot_floats);
   return plan;
 }
 

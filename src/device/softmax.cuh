@@ -88,7 +88,11 @@ class OnlineSoftmax {
 
   /// The whole warp calls this.
   [[nodiscard]] PW_INLINE RowTotal total(int half, float scale) const {
-    return {reference_[half] * scale, quad_sum(lane_sum_[half])};
+    constexpr float kLargestFloat = 3.4028234e38F;
+    const float reference = reference_[half] == minus_infinity()
+                                ? minus_infinity()
+                                : clamp(reference_[half] * scale, -kLargestFloat, kLargestFloat);
+    return {reference, quad_sum(lane_sum_[half])};
   }
 
  private:
@@ -137,7 +141,9 @@ class OnlineSoftmax {
       const float scale = scales[half];
       const float headroom = kHeadroomBits * ptx::reciprocal(scale);
       const float top = quad_max(lane_top[half]);
-      const bool moves = top > reference_[half] + (due[half] ? 0.0F : headroom);
+      // The sum in a huge row's limit could round up by far more than the headroom.
+      const float growth = top - reference_[half];
+      const bool moves = due[half] ? growth > 0 : top > limit_[half] && growth > headroom;
       const float reference = moves ? top : reference_[half];
       rescale.factor[half] = moves ? ptx::exp2((reference_[half] - top) * scale) : 1.0F;
       lane_sum_[half] *= rescale.factor[half];

@@ -13,6 +13,10 @@ enum class KernelKind : int { kWideHopper, kWidePortable, kNarrow };
 /// go to the narrow kernel.
 constexpr int kNarrowRows = 16;
 
+/// A batch-invariant plan takes a row's keys in segments of this many, counted from the first key.
+/// Each is computed afresh, and they are merged one by one, whether one block has them or many.
+constexpr int kSegmentKeys = 4096;
+
 /// A row of a partial result is its unnormalised output, its RowTotal, and padding that spreads
 /// rows over the banks of shared memory.
 constexpr int partial_row_floats(int value_dim) { return round_up(value_dim, 32) + 8; }
@@ -57,6 +61,7 @@ struct KernelConfig {
   int head_dim;
   int value_dim;
   u32 features;
+  bool segmented;  ///< For a batch-invariant plan.
   int math_warps;
   int fragments;  ///< Groups of 16 rows in a math warp.
   int tile_keys;

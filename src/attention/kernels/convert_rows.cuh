@@ -118,7 +118,8 @@ class Converter {
   static PW_INLINE int part() { return lane_index() >> 3; }
 
   static PW_INLINE float scale_of(RowFacts facts, int first_lane) {
-    return AnySide::kScaled ? ptx::shuffle(facts.scale, first_lane + (lane_index() & 7)) : 1.0F;
+    return AnySide::kScaled ? ptx::shuffle(facts.scale, first_lane + (lane_index() & 7))
+                            : AnySide::kShrink;
   }
 
   template <class Source>

@@ -47,8 +47,8 @@ struct MergeFactors {
   }
 };
 
-PW_INLINE float* slot_of(const RunArgs& args, const Task& task, int piece) {
-  return args.lists.partials + (i64{task.first_slot + piece} * args.lists.slot_floats);
+PW_INLINE float* slot_of(const RunArgs& args, int slot) {
+  return args.lists.partials + (i64{slot} * args.lists.slot_floats);
 }
 
 /// Counts this piece's arrival, after its stores and a barrier. True if it was the last.

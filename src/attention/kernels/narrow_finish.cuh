@@ -124,7 +124,7 @@ PW_INLINE void merge_warps(const RunArgs& args, const Task& task, const BlockRow
                     merged.sums);
       continue;
     }
-    float* target = slot_of(args, task, task.piece) + (row * kPartialRowFloats);
+    float* target = slot_of(args, task.first_slot + task.piece) + (row * kPartialRowFloats);
     ptx::store_global(reinterpret_cast<Vector<float, 4>*>(target + column), merged.sums);
     if (column == 0) {
       ptx::store_global(reinterpret_cast<Vector<float, 2>*>(target + kValueDim), merged.total);
@@ -143,7 +143,7 @@ PW_INLINE void merge_pieces(const RunArgs& args, const Task& task, const BlockRo
     PW_NO_UNROLL
     for (int piece = 0; piece < task.pieces; piece += kInFlight) {
       const int count = task.pieces - piece;
-      const float* first = slot_of(args, task, piece) + (row * kPartialRowFloats);
+      const float* first = slot_of(args, task.first_slot + piece) + (row * kPartialRowFloats);
       Span parts[kInFlight];
       PW_UNROLL
       for (int i = 0; i < kInFlight; ++i) {

@@ -7,6 +7,7 @@
 // that brings it level with the rest, and an item that spans a boundary is split there.
 #pragma once
 
+#include "attention/kernels/config.h"
 #include "attention/kernels/schedule_items.cuh"
 #include "attention/kernels/work.h"
 #include "device/block_scan.cuh"
@@ -189,9 +190,14 @@ class Balancer {
     return splits >= blocks_ - 1 || (block + 1) * splits / blocks_ != block * splits / blocks_;
   }
 
+  [[nodiscard]] PW_INLINE int nearest_cut(int step) const {
+    const int grain = plan_.segment_steps;
+    return grain == 0 ? step : (step + (grain / 2)) / grain * grain;
+  }
+
   /// Calls `take(block, begin, end)` for each piece of the item that starts at `start`.
   template <class Take>
-  PW_INLINE void for_each_piece(int steps, i64 start, Take take) const {
+  PW_INLINE void for_each_piece(int steps, i64 start, bool may_split, Take take) const {
     const int least = plan_.cost.least_piece;
     const i64 first_step_at = start + (plan_.cost.item / 2) - (CostModel::kStepCost / 2);
     const int last_block = block_at(start + items_.cost_of(steps) - 1);
@@ -199,8 +205,8 @@ class Balancer {
     int block = block_at(start);
     for (; block < last_block; ++block) {
       const auto reach =
-          static_cast<int>((boundary_[block] - first_step_at) / CostModel::kStepCost);
-      if (reach - begin >= least && steps - reach >= least && may_split_after(block)) {
+          nearest_cut(static_cast<int>((boundary_[block] - first_step_at) / CostModel::kStepCost));
+      if (reach - begin >= least && steps - reach >= least && may_split && may_split_after(block)) {
         take(block, begin, reach);
         begin = reach;
       } else if (reach - begin > steps - reach &&
@@ -214,11 +220,15 @@ class Balancer {
   PW_INLINE void pour_item(int index, int steps, i64 start) const {
     WorkItem item = items_.item(index);
     item.pieces = 0;
-    for_each_piece(steps, start, [&](int, int, int) { ++item.pieces; });
-    if (item.pieces > 1) item.first_slot = take_slots(item.pieces);
+    for_each_piece(steps, start, true, [&](int, int, int) { ++item.pieces; });
+    if (item.pieces > 1) {
+      item.first_slot = take_slots(
+          plan_.segment_steps == 0 ? item.pieces : ceil_div(item.request.kv_len, kSegmentKeys));
+      if (item.first_slot < 0) item.pieces = 1;
+    }
 
     const double share_per_step = item.pieces > 1 ? double{kWholeShare} / steps : 0.0;
-    for_each_piece(steps, start, [&](int block, int /*begin*/, int end) {
+    for_each_piece(steps, start, item.pieces > 1, [&](int block, int /*begin*/, int end) {
       // Half a step too much rounds down to `end` again when the hint was right.
       item.share_end = end == steps ? kWholeShare : static_cast<u32>((end + 0.5) * share_per_step);
       // Along the line the item or the block always advances, so no two pieces share a position.
@@ -232,8 +242,11 @@ class Balancer {
   }
 
   /// Which slots an item gets varies from one schedule to the next; its result does not.
+  /// Returns -1 if they have run out, as only those for segments can.
   [[nodiscard]] PW_INLINE int take_slots(int count) const {
-    const int first = ptx::atomic_add_shared(slots_used_.address(0), count);
+    const int first =
+        ptx::atomic_add_shared(slots_used_.address(0), lesser(count, plan_.slots + 1));
+    if (first + count > plan_.slots) return -1;
     auto* counters =
         reinterpret_cast<Vector<u32, 4>*>(plan_.lists.counters + (i64{first} * kCountersPerSlot));
     for (int i = 0; i < kCountersPerSlot / 4; ++i)

@@ -31,7 +31,7 @@ class Scoring {
       const RowPlace row = task.place_of(problem, kv_head, first_row + quad_index() + (8 * half));
       place_[half] = task.describe(row);
       visible_[half] = problem.visibility.keys_at(place_[half].position, task.request.kv_len);
-      dot_scale_[half] = dot_scale(args, row);
+      dot_scale_[half] = dot_scale(args, row) * (1 / (Queries::kShrink * Keys::kShrink));
       softmax_scale[half] = kScalesEarly ? kLog2E : unit(problem, half) * kLog2E;
       if constexpr (has_feature(kAlibi)) slope_[half] = alibi_slope(problem, row.head);
     }
@@ -64,7 +64,8 @@ class Scoring {
     const float scale =
         problem.scale * problem.q_scale.of(0, row.token, row.head, LoadGlobal{}) * keys;
     // A row of zeros may come with a scale of 0, which would turn a hidden -inf into NaN.
-    return ptx::max(scale, kLeastScale);
+    // Any other scale that is not positive shows as NaN.
+    return scale >= 0 ? ptx::max(scale, kLeastScale) : ptx::float_from_bits(0x7FC00000);
   }
 
   static PW_INLINE float alibi_slope(const Problem& problem, int head) {

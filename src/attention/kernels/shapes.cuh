@@ -41,6 +41,9 @@ struct Side {
   static constexpr bool kStaged = kRoute.staged();
   static constexpr bool kConverted = kRoute.converted();
   static constexpr bool kBoxes = kRoute.boxes();
+  /// A rotation can carry e5m2 past the range of fp16, so such rows are halved.
+  static constexpr float kShrink =
+      kRotated && !kScaled && kStored == Element::kE5M2 && kOperand == Element::kF16 ? 0.5F : 1.0F;
 
   using StoredTile = Tile<kRows, kDim * element_bytes(kStored)>;
   using OperandTile = Tile<kRows, kDim * element_bytes(kOperand)>;

@@ -28,12 +28,16 @@ struct RowPlace {
 struct alignas(16) Task : WorkItem {
   int rows;  ///< How many of the tile's rows exist; 0 if the request is out of bounds.
   QueryPositions positions;
-  KeyRange live;    ///< Keys outside this may hold anything, and so may their page ids.
-  StepRange steps;  ///< This piece's. In a wide kernel, the first is never a hidden one.
+  KeyRange live;      ///< Keys outside this may hold anything, and so may their page ids.
+  bool ends_item;     ///< False if another segment follows.
+  bool shares_slots;  ///< Whether other blocks have pieces of the item.
+  StepRange steps;    ///< This piece's. In a wide kernel, the first is never a hidden one.
 
   Task() = default;
 
-  PW_INLINE Task(const RunArgs& args, const WorkItem& item) : WorkItem(item), earlier_items_{} {
+  /// With segments, it is number `segment` of the item's, and `piece` and `pieces` count segments.
+  PW_INLINE Task(const RunArgs& args, const WorkItem& item, int segment)
+      : WorkItem(item), earlier_items_{} {
     const Problem& problem = args.problem;
     u32 faults = 0;
     request = problem.bound(kFeatures, request, request_index, LoadGlobal{}, faults);
@@ -48,6 +52,9 @@ struct alignas(16) Task : WorkItem {
     const auto count = static_cast<u32>(all.count);
     const auto begin = static_cast<int>(u64{share_begin} * count / kWholeShare);
     steps = {all.first + begin, static_cast<int>(u64{share_end} * count / kWholeShare) - begin};
+    ends_item = true;
+    shares_slots = pieces > 1;
+    if constexpr (kConfig.segmented) narrow_to_segment(all, segment);
     if constexpr (kConfig.kind != KernelKind::kNarrow) steps.count -= next_step(problem, 0);
   }
 
@@ -110,6 +117,26 @@ struct alignas(16) Task : WorkItem {
   }
 
  private:
+  /// A piece has the segments whose boundaries are nearest to its own.
+  PW_INLINE void narrow_to_segment(StepRange all, int segment) {
+    static_assert(!kConfig.segmented || kSegmentKeys % kTileKeys == 0);
+    constexpr int kSegmentSteps = kSegmentKeys / kTileKeys;
+    const int all_end = all.first + all.count;
+    const int first = all.first / kSegmentSteps;
+    const int count = greater(ceil_div(all_end, kSegmentSteps) - first, 1);
+    const auto nearest = [&](int step) {
+      return clamp(((step + (kSegmentSteps / 2)) / kSegmentSteps) - first, 0, count);
+    };
+    const int end = share_end == kWholeShare ? count : nearest(steps.first + steps.count);
+    piece = (share_begin == 0 ? 0 : nearest(steps.first)) + segment;
+    pieces = count;
+    ends_item = rows == 0 || piece + 1 >= end;
+    if (piece >= end) rows = 0;
+    steps.first = greater(all.first, (first + piece) * kSegmentSteps);
+    steps.count =
+        rows == 0 ? 0 : lesser(all_end, (first + piece + 1) * kSegmentSteps) - steps.first;
+  }
+
   /// The least `value(token)` over the tile's tokens.
   template <class Value>
   [[nodiscard]] PW_INLINE int least_over_tokens(Value value) const {
@@ -174,14 +201,18 @@ PW_INLINE void for_each_task(const RunArgs& args, Work work) {
     ptx::store_global(&args.header->status, PlanStatus{args.plan_tag, kNotScheduled});
   }
   PW_NO_UNROLL
-  for (int next = 1;; ++next) {
+  for (int done = 0, segment = 0;;) {
     // Both are unpacked before the test, or the first item's load would be put off until after it.
     const ItemRange range = packed_range.get();
     const WorkItem current = item.get();
-    if (next > range.count) return;
-    item = WarpRecord<WorkItem>(args.lists.items +
-                                range.position(block, lesser(next, range.count - 1)));
-    const Task task(args, current);
+    if (done >= range.count) return;
+    const Task task(args, current, segment);
+    segment = task.ends_item ? 0 : segment + 1;
+    if (task.ends_item) {
+      ++done;
+      item = WarpRecord<WorkItem>(args.lists.items +
+                                  range.position(block, lesser(done, range.count - 1)));
+    }
     if (task.rows > 0) work(task);
   }
 }

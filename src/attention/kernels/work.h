@@ -23,7 +23,7 @@ struct alignas(16) WorkItem {
   u32 share_end;
   int pieces;
   int piece;
-  int first_slot;  ///< Piece i leaves its partial result in slot first_slot + i.
+  int first_slot;  ///< Piece i, or else segment i, leaves its result in slot first_slot + i.
 };
 
 /// A block's items: `dealt` of them `stride` apart from its own index, then a consecutive run.
@@ -65,6 +65,7 @@ struct WorkLists {
   u32* counters;  ///< Zero between runs.
   float* partials;
   int slot_floats;
+  int first_block_slot;  ///< Of those in which a block merges the segments of an item of its own.
 };
 
 /// Kernels walk keys in steps, each anchored at a multiple of its size.
@@ -129,7 +130,8 @@ struct KernelPlan {
   Vector<int, 2>* item_summary;  ///< Scratch, one for each item: its request and its steps.
   int blocks;                    ///< 0 if the plan never launches this kernel.
   int blocks_per_sm;
-  int slots;
+  int slots;          ///< For items that are split. With segments, two for each block follow them.
+  int segment_steps;  ///< 0 if there are no segments.
   int tile_rows;
   int step_keys;  ///< For an item of one head. With 2^n heads, a step has 2^n times fewer.
   int max_head_shift;
