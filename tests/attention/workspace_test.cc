@@ -68,7 +68,9 @@ class Extents {
     add(plan.lists.blocks, plan.blocks);
     add(plan.lists.items, items + plan.blocks);  // Each block may cut one more item in two.
     add(plan.lists.counters, i64{plan.slots} * kCountersPerSlot);
-    add(plan.lists.partials, i64{plan.slots} * plan.lists.slot_floats);
+    EXPECT_EQ(plan.lists.first_block_slot, plan.slots);
+    const int block_slots = spec.batch_invariant ? 2 * plan.blocks : 0;
+    add(plan.lists.partials, i64{plan.slots + block_slots} * plan.lists.slot_floats);
   }
 
   void expect_disjoint_within(std::size_t bytes) {
@@ -123,8 +125,12 @@ void expect_every_size_works(const AttentionSpec& spec, const Choice& choice) {
   }
   EXPECT_EQ(slots_in(minimum), 0);
   EXPECT_EQ(slots_in(preferred + 1000), all_slots);
-  EXPECT_EQ(all_slots,
-            spec.batch_invariant ? 0 : most_slots(choice.wide) + most_slots(choice.narrow));
+  const int for_pieces = most_slots(choice.wide) + most_slots(choice.narrow);
+  if (spec.batch_invariant) {
+    EXPECT_GE(all_slots, for_pieces);  // More of them, for segments, where they are small.
+  } else {
+    EXPECT_EQ(all_slots, for_pieces);
+  }
 }
 
 TEST(Workspace, HoldsItsLayoutAtAnySizeFromTheMinimumUp) {

@@ -67,3 +67,21 @@ def test_however_the_prompt_is_chunked(target, options):
     tokens = [0, 7, 8, 150, 299]
     decoded = results_by_request(target, case, [prompt.chunk(i, i + 1) for i in tokens])
     assert_same_results(map(torch.cat, zip(*decoded, strict=True)), (r[tokens] for r in whole))
+
+
+@with_options(
+    bf16={},
+    rising_scores={"scores": "rising"},
+    window={"window_left": 9000, "window_hint": False},
+    full_fp8=FULL_FP8,
+)
+def test_long_requests_whether_split_or_not(target, options):
+    """The prompt's rows end on both sides of key 12288, where a new segment begins."""
+    case = Case([(50, 12320)], heads=(3, 1), batch_invariant=True, **options)
+    (prompt,) = Batch(case).requests
+    (split,) = results_by_request(target, case, [prompt])
+    (unsplit,) = results_by_request(target, replace(case, workspace=0), [prompt])
+    assert_same_results(split, unsplit)
+    for first, end in [(0, 1), (17, 19), (49, 50)]:
+        (chunk,) = results_by_request(target, case, [prompt.chunk(first, end)])
+        assert_same_results(chunk, (result[first:end] for result in split))
