@@ -11,8 +11,9 @@ import pytest
 import torch
 
 from pagewarp import bench
+from pagewarp.bench import _adapter
 from pagewarp.bench._attention import AttentionWorkload
-from pagewarp.bench._cases import FP8, OPTIONS, AttentionCase, select_cases
+from pagewarp.bench._cases import ADAPTER, FP8, OPTIONS, AttentionCase, select_cases
 from pagewarp.bench._checks import WrongResultError
 
 
@@ -90,6 +91,17 @@ def test_check_sees_a_dropped_option(option):
     result = AttentionWorkload(plain, "cpu").candidate().call(0)
     with pytest.raises(WrongResultError):
         AttentionWorkload(replace(plain, **option), "cpu").error_of(result)
+
+
+@pytest.mark.parametrize("case", ADAPTER, ids=lambda case: case.name)
+def test_adapter_cases_check_the_calls_that_they_time(case, monkeypatch):
+    work = AttentionWorkload(shrunk(case.batch), "cpu")
+    monkeypatch.setattr(_adapter, "host_time", lambda call: (call(), 1.0)[1])
+    assert 0 < _adapter.run_host(work).error < 0.005
+    assert 0 < _adapter.plan_host(work).error < 0.005
+    monkeypatch.setattr(_adapter, "host_time", lambda _: 1.0)
+    with pytest.raises(WrongResultError):
+        _adapter.plan_host(work)
 
 
 def test_last_token_has_the_tighter_bound_in_fp8():

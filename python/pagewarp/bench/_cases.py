@@ -95,7 +95,17 @@ class CostCase:
     """A cost around the kernel, on the batch of an attention case."""
 
     name: str
-    kind: Literal["cold-start", "warm-start", "run-host", "schedule-host", "schedule-gpu", "cpu"]
+    kind: Literal[
+        "cold-start",
+        "warm-start",
+        "run-host",
+        "schedule-host",
+        "schedule-gpu",
+        "cpu",
+        "adapter-run-host",
+        "adapter-plan-host",
+        "adapter-gpu",
+    ]
     batch: AttentionCase
 
 
@@ -201,7 +211,16 @@ COSTS = [
     CostCase("cost-cpu-decode-16x1k", "cpu", ATTENTION["decode-16x1k"]),
 ]
 
-CASES: list[Case] = [*CALIBRATION, *ATTENTION.values(), *PORTABLE, *FP8, *OPTIONS, *COSTS]
+ADAPTER = [
+    CostCase("cost-adapter-run-host", "adapter-run-host", ATTENTION["decode-16x1k"]),
+    CostCase("cost-adapter-run-host-prefill", "adapter-run-host", SMALL_MIXED),
+    CostCase("cost-adapter-plan-host", "adapter-plan-host", ATTENTION["decode-256x512"]),
+    CostCase("cost-adapter-plan-host-prefill", "adapter-plan-host", LARGE_MIXED),
+    CostCase("adapter-decode-16x1k", "adapter-gpu", ATTENTION["decode-16x1k"]),
+    CostCase("adapter-prefill-varlen", "adapter-gpu", ATTENTION["prefill-varlen"]),
+]
+
+CASES: list[Case] = [*CALIBRATION, *ATTENTION.values(), *PORTABLE, *FP8, *OPTIONS, *COSTS, *ADAPTER]
 
 
 def select_cases(globs: Iterable[str]) -> list[Case]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 OURS = "pagewarp"
-HEADER = f"{'case':30} {'impl':18} {'us':>12} {'TFLOP/s':>8} {'GB/s':>7} {'error':>8}"
+HEADER = f"{'case':30} {'impl':19} {'us':>12} {'TFLOP/s':>8} {'GB/s':>7} {'error':>8}"
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Result:
 
     def __str__(self) -> str:
         reason = f"skipped: {self.skipped}" if self.skipped else f"FAILED: {self.failure}"
-        return f"{self.case:30} {self.impl:18} {self.measurement or reason}"
+        return f"{self.case:30} {self.impl:19} {self.measurement or reason}"
 
 
 def describe(error: Exception) -> str:

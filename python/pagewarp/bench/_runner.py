@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch.nn.attention import SDPBackend
 
-from pagewarp.bench import _costs
+from pagewarp.bench import _adapter, _costs
 from pagewarp.bench._attention import AttentionWorkload
 from pagewarp.bench._calibration import GemmWorkload, ReadWorkload
 from pagewarp.bench._cases import (
@@ -96,6 +96,8 @@ def _jobs(case: Case, *, with_peers: bool) -> Jobs:
                 OURS: partial(_costs.on_cpu, work, work.candidate),
                 "torch-float32": partial(_costs.on_cpu, work, peer),
             }
+        case CostCase(kind="adapter-run-host" | "adapter-plan-host" | "adapter-gpu"):
+            return _adapter.jobs(case)
         case _:
             return {OURS: partial(_GPU_COSTS[case.kind], case)}
 
