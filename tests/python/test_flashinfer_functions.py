@@ -30,7 +30,8 @@ LOG2_E = math.log2(math.e)
 
 
 @pytest.fixture
-def device(target):
+def device(target, monkeypatch):
+    monkeypatch.setattr("pagewarp.flashinfer._plan_free._plans", {})  # Of another kernel set.
     torch.manual_seed(0)
     return target.device
 

@@ -216,7 +216,7 @@ def xqa_batch_decode_with_kv_cache(
     rows = out.view(-1, *out.shape[2:]) if out.ndim == 4 else out
     cache = (kv_cache, kv_layout, block_tables, seq_lens)
     _attend(operation, query, queries, cache, workspace_buffer, rows, options)
-    return out.unflatten(0, (len(out) // queries[1], queries[1])) if by_request else out
+    return torch.unflatten(out, 0, (len(out) // queries[1], queries[1])) if by_request else out
 
 
 def _refuse_cache_options(

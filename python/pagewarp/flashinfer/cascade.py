@@ -182,7 +182,7 @@ class MultiLevelCascadeAttentionWrapper:
         lists = (qo_indptr_arr, paged_kv_indptr_arr, paged_kv_indices_arr, paged_kv_last_page_len)
         levels = self._by_level(operation, _INDICES, lists)
         request_bounds = qo_indptr_arr[-1].cpu()
-        spec = {
+        spec: dict[str, Any] = {
             "query_heads": num_qo_heads,
             "kv_heads": num_kv_heads,
             "head_dim": head_dim,

@@ -35,7 +35,7 @@ def segment_packbits(
         )
     zeros = x.new_zeros(7)
     pieces = [zeros[:0]]
-    for segment in x[bounds[0] : bounds[-1]].split(lens) if lens else ():
+    for segment in torch.split(x[bounds[0] : bounds[-1]], lens) if lens else ():
         pieces += (segment, zeros[: -len(segment) % 8])
     offsets = torch.nn.functional.pad(((indptr.diff() + 7) // 8).cumsum(0), (1, 0))
     return packbits(torch.cat(pieces), bitorder), offsets.to(x.device, torch.int32)

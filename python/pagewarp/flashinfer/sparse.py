@@ -147,7 +147,7 @@ class BlockSparseAttentionWrapper:
         for name, scale in (("q_scale", scale_q), ("k_scale", scale_k), ("v_scale", scale_v)):
             if scale is not None:
                 options[name] = _common.as_float32(scale)
-        k, v = (tensor.unflatten(0, (keys // block_keys, block_keys)) for tensor in (k, v))
+        k, v = (torch.unflatten(x, 0, (keys // block_keys, block_keys)) for x in (k, v))
         out = plan.run(q, k, v, out=out, lse=lse, lse_base2=True, **options)
         if lse is not None and "alibi" in options:
             # FlashInfer measures the bias from the query's row, not its position.
