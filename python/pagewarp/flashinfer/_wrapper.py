@@ -9,7 +9,7 @@ import torch
 
 from pagewarp._attention import PageLists, RaggedKV
 from pagewarp._options import Mask
-from pagewarp.flashinfer import _batch, _common, _plans, _upload
+from pagewarp.flashinfer import _batch, _common, _planned, _plans, _upload
 from pagewarp.flashinfer._batch import Batch
 from pagewarp.flashinfer._common import Cache, DType, Scale
 from pagewarp.flashinfer._plans import Shape, SizedPlan
@@ -70,7 +70,8 @@ class Wrapper:
         return 0, 0
 
     def prewarm_paged_kv_stride_variant(self, variant: str = "independent") -> None:
-        """Does nothing: one kernel serves all strides."""
+        """Has nothing to compile: one kernel serves all strides."""
+        _planned.check_stride_variant(variant)
 
     def end_forward(self) -> None:
         """Does nothing."""
@@ -335,7 +336,7 @@ class Wrapper:
             size = (q.shape[1], q.shape[0]) if heads_first else q.shape[:2]
             lse = q.new_empty(size, dtype=torch.float32)
         by_rows = lse.T if lse is not None and lse_layout == "HN" else lse
-        rest = (*first, by_rows, False, window_left, sinks, options)
+        rest: Any = (*first, by_rows, False, window_left, sinks, options)
         out = self._run(q, *rest)
         return (out, lse) if return_lse else out
 
