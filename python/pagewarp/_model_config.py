@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from pagewarp import _text_files
 
 _MAX_MIB = 16
+_COMMENT_LINE = re.compile(r"^[ \t]*(?:#|//).*", re.MULTILINE)  # No JSON string spans lines.
 
 # Each setting's current name comes first, then those of GPT-2, Falcon, ChatGLM and MPT.
 _QUERY_HEADS = ("num_attention_heads", "n_head", "n_heads")
@@ -32,7 +34,7 @@ def read_model(path: Path) -> Model:
         path /= "config.json"
     text = _text_files.read_text("--config", path, _MAX_MIB)
     try:
-        return _model_of(json.loads(text))
+        return _model_of(json.loads(_COMMENT_LINE.sub("", text)))
     except (json.JSONDecodeError, RecursionError) as error:
         raise ValueError(f"--config {path} is not JSON: {error}") from None
     except ValueError as error:

@@ -24,7 +24,8 @@ class ShapedCase(AttentionCase):
 
     @property
     def is_plain(self) -> bool:
-        return super().is_plain and self.out_dtype == self.dtype
+        one_type = self.dtype == self.kv_dtype == self.out_dtype
+        return super().is_plain and one_type and item_bytes(self.dtype) == 2
 
     def tensor_bytes(self, slots: int = 1) -> int:
         """Of q, out, k and v, with each request's keys rounded up to a multiple of `slots`."""
