@@ -11,6 +11,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "python"))
 
+import test_cascade
+import test_kv_cache
+import test_merge
 from harness import variants
 from harness.batch import Batch, Case
 from harness.case import E4M3
@@ -46,6 +49,25 @@ def faulty_batch() -> Batch:
     return batch
 
 
+def check_merge(target: DriverTarget) -> None:
+    states = test_merge.draw_states(3, (7, 3, 72), test_merge.BF16)
+    test_merge.assert_merged(*test_merge.merged(target, *states), *states)
+
+
+def check_cascade(target: DriverTarget) -> None:
+    """Runs the placement kernel, and the merge of partial states."""
+    test_cascade.check(target, test_cascade.Cascade(test_cascade.TREE), causal=True)
+
+
+def check_append(target: DriverTarget) -> None:
+    bf16 = test_kv_cache.BF16
+    test_kv_cache.test_copies_keep_every_bit(target, bf16, (128, 72), "NHD", 5)
+    test_kv_cache.test_computed_scales(target, bf16, E4M3, (128, 72), "HND", 16)
+
+
+OPERATIONS = {"merge": check_merge, "cascade": check_cascade, "append": check_append}
+
+
 def main() -> None:
     target = DriverTarget(os.environ.get("PAGEWARP_DRIVER_LIBRARY", "libcuda.so.1"))
     available = [name for name in KERNEL_SETS if name != "hopper" or target.is_hopper()]
@@ -58,6 +80,9 @@ def main() -> None:
             print(f"{kernel_set}, {name}: right", flush=True)
         check(target, faulty_batch(), Status.BAD_PAGE_ID | Status.BAD_KV_LENGTH)
         print(f"{kernel_set}, bad index data: bounded", flush=True)
+        for name, check_operation in OPERATIONS.items():
+            check_operation(target)
+            print(f"{kernel_set}, {name}: right", flush=True)
 
 
 if __name__ == "__main__":
