@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tqdm import tqdm
+
 from pagewarp._trace import Call
 from pagewarp.bench import _peers, _runner
 from pagewarp.bench._cases import Requests
@@ -107,7 +109,7 @@ def _workload(call: Call, device: str) -> Workload:
     left_out = [name for name in fields["features"] if name not in kept]
     left_out += [name for name in ("sinks", "positions", "lse") if fields[name]]
     if left_out:
-        print(f"{case.name} is timed without {', '.join(left_out)}", file=sys.stderr)
+        tqdm.write(f"{case.name} is timed without {', '.join(left_out)}", file=sys.stderr)
     if case.shared_prefix and [level["requests"] for level in fields["batches"][:-1]] != [1]:
-        print(f"{case.name} is timed with one prefix that all requests share", file=sys.stderr)
+        tqdm.write(f"{case.name} is timed with one prefix that all requests share", file=sys.stderr)
     return ShapedWorkload(case, device)

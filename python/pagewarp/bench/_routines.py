@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from tqdm import tqdm
 
 from pagewarp.bench import _flags, _peers, _runner, _timing
 from pagewarp.bench._checks import WrongResultError
@@ -50,13 +51,13 @@ def _announce(routine: _flags.Routine, device: str) -> None:
         unused = [flag for flag in ("no_cuda_graph", "use_cuda_events") if getattr(flags, flag)]
         notices += [f"--{flag} has no effect on the CPU" for flag in unused]
     for notice in notices:
-        print(f"{name}: {notice}", file=sys.stderr)
+        tqdm.write(f"{name}: {notice}", file=sys.stderr)
     if flags.generate_repro_command:
-        print(f"{name}: {routine.command}")
+        tqdm.write(f"{name}: {routine.command}")
     if flags.verbose:
-        print(f"{name}: {flags.routine} on {device}, with the plan {routine.case.spec()}")
+        tqdm.write(f"{name}: {flags.routine} on {device}, with the plan {routine.case.spec()}")
     if flags.verbose > 1:
-        print(f"{name}: queries and keys of each request: {list(routine.case.requests)}")
+        tqdm.write(f"{name}: queries and keys of each request: {list(routine.case.requests)}")
 
 
 def _measure(routine: _flags.Routine, work: ShapedWorkload, candidate: Candidate) -> Measurement:
