@@ -62,7 +62,7 @@ KernelPlan lay_out_kernel(const AttentionSpec& spec, const std::optional<KernelC
   }
   plan.lists.first_block_slot = plan.slots;
   plan.requests = arena.take<Request>(spec.max_requests);
-  plan.first_items = arena.take<int>(spec.max_requests);
+  plan.first_items = arena.take<int>(i64{2} * spec.max_requests);
   plan.item_summary = arena.take<Vector<int, 2>>(items);
   plan.lists.blocks = arena.take<BlockWork>(plan.blocks);
   plan.lists.items = arena.take<WorkItem>(items + plan.blocks);

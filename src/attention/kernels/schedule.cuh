@@ -103,6 +103,7 @@ class Balancer {
  private:
   static constexpr int kNoRun = 0x7FFFFFFF;
   static constexpr int kLastKey = 0x7FFFFFFF;
+  static constexpr int kLengthKeys = (kLastKey / kScheduleThreads / kScheduleThreads) + 1;
 
   /// Orders by `value`, then by thread. Values past the clamp only cost some balance.
   [[nodiscard]] static PW_INLINE int sort_key(i64 value) {
@@ -111,10 +112,16 @@ class Balancer {
            ptx::thread_index();
   }
 
-  /// How many of `count` keys from number `first` on are less than `key`.
+  /// How many of `count` keys from number `first` on are less than `key`. They are read four at a
+  /// time, so all earlier keys must be less than it, and all later ones greater.
   static PW_INLINE int rank_among(SharedArray<int> keys, int first, int count, int key) {
-    int rank = 0;
-    for (int i = first; i < first + count; ++i) rank += keys[i] < key ? 1 : 0;
+    const SharedArray<Vector<int, 4>> fours{keys.base};
+    int rank = -(first % 4);
+    for (int i = first / 4; i < ceil_div(first + count, 4); ++i) {
+      const Vector<int, 4> four = fours[i];
+      PW_UNROLL
+      for (const int other : four.at) rank += other < key ? 1 : 0;
+    }
     return rank;
   }
 
@@ -125,15 +132,17 @@ class Balancer {
     const bool in_round = round < rounds;
     const bool exists = in_round && next_item_ + thread < items_.count;
     const int steps = exists ? items_.steps_of(next_item_ + thread) : -1;
-    const int item_key = sort_key(items_.longest_steps - steps);
+    // Round by round, the longest first. A gap counts as shorter than any item.
+    const int item_key =
+        sort_key((round * kLengthKeys) + kLengthKeys - 2 - lesser(steps, kLengthKeys - 2));
+    const int load_key = block_ < blocks_ ? sort_key(load_) : kLastKey;
     item_keys_.set(thread, item_key);
-    load_keys_.set(thread, sort_key(load_));
+    load_keys_.set(thread, load_key);
     ptx::sync_block();
 
     const bool level = next_item_ == 0;
     if (block_ < blocks_)
-      block_by_rank_.set(level ? block_ : rank_among(load_keys_, 0, blocks_, sort_key(load_)),
-                         block_);
+      block_by_rank_.set(level ? block_ : rank_among(load_keys_, 0, blocks_, load_key), block_);
     const int rank = in_round ? rank_among(item_keys_, round * blocks_, blocks_, item_key) : 0;
     ptx::sync_block();
 

@@ -1,6 +1,7 @@
 // The first half of the schedule: from index tensors to a numbered list of one kernel's items.
 //
-// Items are numbered by request, then KV head, then tile, so neighbours read the same keys.
+// Items are numbered by request, then KV head, then tile, so neighbours read the same keys. Wide
+// requests whose items are too long to be dealt whole come after all the others.
 #pragma once
 
 #include "attention/kernels/batch.h"
@@ -40,7 +41,7 @@ class ItemList {
 
   /// The whole item, not split.
   [[nodiscard]] PW_INLINE WorkItem item(int index) const {
-    return item_of_request(ptx::load_global(plan_.item_summary + index).at[0], index);
+    return item_of_entry(ptx::load_global(plan_.item_summary + index).at[0], index);
   }
 
  private:
@@ -93,7 +94,7 @@ class ItemList {
       if (exists) ptx::store_global(plan_.requests + b, request);
     }
     narrow_steps = scan.sum(narrow_steps).total;
-    if (args_.shared_sms > 0) wide_steps = scan.sum(wide_steps).total;
+    if (args_.wide.blocks > 0) wide_steps = scan.sum(wide_steps).total;
     // Only block 0 sets up the status, so only it may add to it.
     if (faults != 0 && ptx::block_index() == 0) {
       ptx::atomic_or_global(&args_.header->status.faults, faults);
@@ -104,7 +105,8 @@ class ItemList {
       blocks = share_sms(narrow_steps, wide_steps) * plan_.blocks_per_sm;
     }
     const float block_keys =
-        static_cast<float>(narrow_steps * plan_.step_keys) / static_cast<float>(blocks);
+        static_cast<float>((narrow_ ? narrow_steps : wide_steps) * plan_.step_keys) /
+        static_cast<float>(blocks);
     block_keys_ = static_cast<int>(lesser(block_keys * kShareSlack, float{kMaxKvLen}));
   }
 
@@ -130,31 +132,44 @@ class ItemList {
     return shift;
   }
 
+  /// Each request has an entry in `first_items`. In the wide kernel's it has two, an early and a
+  /// late one, of which one has no items.
+  [[nodiscard]] PW_INLINE int entries() const { return args_.batch.requests * (narrow_ ? 1 : 2); }
+
+  [[nodiscard]] PW_INLINE int request_of_entry(int entry) const {
+    return entry < args_.batch.requests ? entry : entry - args_.batch.requests;
+  }
+
   PW_INLINE void number_items(ScheduleScan& scan) {
-    for (int first = 0; first < args_.batch.requests; first += kScheduleThreads) {
-      const int b = first + ptx::thread_index();
-      const bool exists = b < args_.batch.requests;
-      const Request request = exists ? ptx::load_global(plan_.requests + b) : Request{};
-      const int tiles = ceil_div(rows_of(request), plan_.tile_rows);
+    for (int first = 0; first < entries(); first += kScheduleThreads) {
+      const int entry = first + ptx::thread_index();
+      const bool exists = entry < entries();
+      const Request request =
+          exists ? ptx::load_global(plan_.requests + request_of_entry(entry)) : Request{};
+      const KeyRange keys = keys_of(request, request.query_len - 1, request.query_len - 1);
+      const bool late = !narrow_ && keys.end - keys.begin > block_keys_ / 2;
+      const int tiles =
+          late == (entry >= args_.batch.requests) ? ceil_div(rows_of(request), plan_.tile_rows) : 0;
       const Prefix<int> items = scan.sum(tiles * (args_.kv_heads >> head_shift_of(request)));
-      if (exists) ptx::store_global(plan_.first_items + b, count + items.before);
+      if (exists) ptx::store_global(plan_.first_items + entry, count + items.before);
       count += items.total;
     }
     ptx::sync_block();
   }
 
-  /// The last request whose first item is not after `index`.
-  [[nodiscard]] PW_INLINE int request_of(int index) const {
+  /// The last entry whose first item is not after `index`.
+  [[nodiscard]] PW_INLINE int entry_of(int index) const {
     int low = 0;
-    for (int span = args_.batch.requests; span > 1; span -= span / 2) {
+    for (int span = entries(); span > 1; span -= span / 2) {
       if (ptx::load_global(plan_.first_items + low + (span / 2)) <= index) low += span / 2;
     }
     return low;
   }
 
-  [[nodiscard]] PW_INLINE WorkItem item_of_request(int b, int index) const {
+  [[nodiscard]] PW_INLINE WorkItem item_of_entry(int entry, int index) const {
+    const int b = request_of_entry(entry);
     const Request request = ptx::load_global(plan_.requests + b);
-    const int local = index - ptx::load_global(plan_.first_items + b);
+    const int local = index - ptx::load_global(plan_.first_items + entry);
     const int tiles = ceil_div(rows_of(request), plan_.tile_rows);
     const int head_shift = head_shift_of(request);
     // Later rows see more keys. They come first, so that a list ends in short items.
@@ -173,12 +188,13 @@ class ItemList {
   PW_INLINE void measure_items(ScheduleScan& scan) {
     if (count == 0) return;
     for (int index = ptx::thread_index(); index < count; index += kScheduleThreads) {
-      const WorkItem item = item_of_request(request_of(index), index);
+      const int entry = entry_of(index);
+      const WorkItem item = item_of_entry(entry, index);
       const int rows = lesser(plan_.tile_rows, rows_of(item.request) - item.first_row);
       const KeyRange keys = keys_of(item.request, args_.group.quotient(item.first_row),
                                     args_.group.quotient(item.first_row + rows - 1));
       const int steps = StepRange::covering(keys, plan_.step_keys >> item.head_shift).count;
-      ptx::store_global(plan_.item_summary + index, Vector<int, 2>{{item.request_index, steps}});
+      ptx::store_global(plan_.item_summary + index, Vector<int, 2>{{entry, steps}});
       total_cost += cost_of(steps);
       longest_steps = greater(longest_steps, steps);
     }
@@ -189,7 +205,7 @@ class ItemList {
   const ScheduleArgs& args_;
   const KernelPlan& plan_;
   bool narrow_;
-  int block_keys_ = 0;  ///< About how many keys of one head each narrow block gets.
+  int block_keys_ = 0;  ///< About how many keys of one head each block gets.
 };
 
 }  // namespace pagewarp::attn

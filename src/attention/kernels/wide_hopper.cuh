@@ -94,11 +94,12 @@ class MathGroup {
     await_scores<0>(scores);
     fragment.weigh(args_, task, scores, task.first_key(0), weights);  // The sums are still zero.
 
-    const Problem& problem = args_.problem;
+    int next = task.next_step(args_.problem, 1);
+    if (next < task.steps.count) memory_.keys.wait_until_full();
     PW_NO_UNROLL
-    for (int step = task.next_step(problem, 1); step < task.steps.count;
-         step = task.next_step(problem, step + 1)) {
-      memory_.keys.wait_until_full();
+    while (next < task.steps.count) {
+      const int first_key = task.first_key(next);
+      next = task.next_step(args_.problem, next + 1);
       turns_.wait();
       issue_scores(scores);
       issue_values(fragment, weights);
@@ -106,16 +107,15 @@ class MathGroup {
       await_scores<2>(scores);
       const auto free_early = [&] { await_early_values(weights); };
       const auto free_rest = [&] {
-        // This wait passes at once. ptxas would move the next one up past the arithmetic that is
-        // meant to overlap it, but does not move it past a loop.
+        // ptxas would move the wait for the values up past the arithmetic that is meant to overlap
+        // it. It does not move it past a loop, so the wait for the next keys stands here.
         pin_weights(weights, 0, kEarlySteps);
-        memory_.values.wait_until_full();
+        if (next < task.steps.count) memory_.keys.wait_until_full();
         await_values(fragment, weights);
       };
-      fragment
-          .weigh_hopefully<kEarlySteps>(args_, task, scores, task.first_key(step), weights,
-                                        free_early, free_rest)
-          .apply(fragment.sums);
+      const Rescale rescale = fragment.weigh_hopefully<kEarlySteps>(args_, task, scores, first_key,
+                                                                    weights, free_early, free_rest);
+      rescale.apply(fragment.sums);
     }
 
     if constexpr (!kConfig.query_in_registers) release_queries();

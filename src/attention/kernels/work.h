@@ -125,10 +125,11 @@ struct CostModel {
 /// What the schedule knows about one kernel.
 struct KernelPlan {
   WorkLists lists;
-  Request* requests;             ///< Scratch, one for each request.
-  int* first_items;              ///< Scratch, one for each request.
-  Vector<int, 2>* item_summary;  ///< Scratch, one for each item: its request and its steps.
-  int blocks;                    ///< 0 if the plan never launches this kernel.
+  Request* requests;  ///< Scratch, one for each request.
+  int* first_items;   ///< Scratch, two for each request.
+  Vector<int, 2>*
+      item_summary;  ///< Scratch, one for each item: its entry in `first_items`, and its steps.
+  int blocks;        ///< 0 if the plan never launches this kernel.
   int blocks_per_sm;
   int slots;          ///< For items that are split. With segments, two for each block follow them.
   int segment_steps;  ///< 0 if there are no segments.
