@@ -63,7 +63,7 @@ class Extents {
     const int slot_rows = std::min(plan.tile_rows, request_rows) << plan.max_head_shift;
     EXPECT_GE(plan.lists.slot_floats, slot_rows * partial_row_floats(spec.value_dim));
     add(plan.requests, spec.max_requests);
-    add(plan.first_items, spec.max_requests);
+    add(plan.first_items, i64{2} * spec.max_requests);
     add(plan.item_summary, items);
     add(plan.lists.blocks, plan.blocks);
     add(plan.lists.items, items + plan.blocks);  // Each block may cut one more item in two.
