@@ -58,9 +58,11 @@ TEST_F(Cache, GivesBackTheCubinAndTheLog) {
 
 TEST_F(Cache, RebuildsAnEntryOfTheWrongLength) {
   const std::string cubin = fetch_cubin(kernel_).cubin;
-  const std::size_t size = fs::file_size(entry_of(kernel_));
+  const std::string entry = content_of(entry_of(kernel_));
+  const std::size_t size = entry.size();
   for (const std::size_t length : {0UL, 18UL, size / 2, size - 1, size + 1, 1UL << 36U}) {
     SCOPED_TRACE(length);
+    put(entry_of(kernel_), entry);  // A rebuilt one may differ in size: its log has a timing.
     fs::resize_file(entry_of(kernel_), length);
     expect_rebuilt(cubin);
   }
