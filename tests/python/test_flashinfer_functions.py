@@ -2,7 +2,9 @@
 
 import inspect
 import math
+import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate
 
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 import torch
 from harness import oracle
 
+from pagewarp import AttentionPlan
 from pagewarp.flashinfer import (
     attention,
     cascade,
@@ -651,3 +654,35 @@ def test_signatures(function):
     parameters = inspect.signature(function).parameters.values()
     found = [p.name if p.default is p.empty else f"{p.name}={p.default!r}" for p in parameters]
     assert [name for name in found if name != "self"] == SIGNATURES[function].split()
+
+
+def test_plan_free_decode_takes_the_positions_of_release_0_6_18(device):
+    batch = Batch(device, [1] * 3, [70, 2, 5])
+    call = decode.trtllm_batch_decode_with_kv_cache
+    given = batch.q, batch.cache, batch.workspace, batch.table, batch.seq_lens, 70, SCALE
+    defaults = [parameter.default for parameter in inspect.signature(call).parameters.values()]
+    for transform_mode in (None, "k_only"):
+        assert_close(call(*given, *defaults[len(given) : 30], transform_mode), batch.exact())
+
+
+def test_ragged_plan_free_decode_needs_its_longest_query(device):
+    batch = Batch(device, [3, 1, 2], [70, 2, 5])
+    with pytest.raises(ValueError, match="max_q_len is None"):
+        batch.decode(cum_seq_lens_q=batch.query_indptr)
+
+
+@pytest.mark.only("cpu")
+def test_threads_with_empty_workspaces_do_not_share_a_schedule(device, monkeypatch):
+    batches = [Batch(device, [1] * 3, kv_lens) for kv_lens in ([70, 2, 5], [1, 90, 33])]
+    for batch in batches:
+        batch.workspace = torch.empty(0, dtype=torch.uint8)
+    expected = [batch.decode() for batch in batches]
+    both_scheduled, run = threading.Barrier(2, timeout=10), AttentionPlan.run
+
+    def run_late(*args, **options):
+        both_scheduled.wait()
+        return run(*args, **options)
+
+    monkeypatch.setattr(AttentionPlan, "run", run_late)
+    with ThreadPoolExecutor(2) as pool:
+        assert all(map(torch.equal, pool.map(Batch.decode, batches), expected))

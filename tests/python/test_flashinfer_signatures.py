@@ -220,6 +220,7 @@ def test_install_gives_what_vllm_imports():
             get_seq_lens, nvfp4_quantize_append_paged_kv_cache_with_slot_mapping,
         )
         from flashinfer.cascade import merge_state
+        from flashinfer.decode import _get_range_buf, get_seq_lens
         from flashinfer.decode import fast_decode_plan, trtllm_batch_decode_with_kv_cache
         from flashinfer.prefill import trtllm_batch_context_with_kv_cache
         from flashinfer.utils import (

@@ -356,6 +356,33 @@ def test_refusals_name_the_argument(cpu, kind, stage, name, value):
         Step(cpu, kind, **given["ctor"]).plan(**given["plan"]).run(**given["run"])
 
 
+@pytest.mark.parametrize("kind", ["paged", "decode"])
+def test_seq_lens_are_checked_on_any_device_unless_fa2_would_ignore_them(target, kind):
+    step = Step(target, kind)
+    *_, indptr, _, last_page_len = tensors = step.tensors(target.device)
+    seq_lens = flashinfer.get_seq_lens(indptr, last_page_len, PAGE)
+    assert seq_lens[2] == PAGE  # Of the request with no pages.
+    step.check(step.plan(tensors, seq_lens=seq_lens).run())
+    step.plan(seq_lens=seq_lens.cpu())
+    with pytest.raises(NotImplementedError, match="seq_lens"):
+        step.plan(tensors, seq_lens=seq_lens - 1)
+    step = Step(target, kind, backend="fa2")
+    step.check(step.plan(seq_lens=seq_lens - 1).run())
+
+
+@pytest.mark.parametrize("kind", ["paged", "decode"])
+def test_block_tables_are_checked_for_back_ends_that_read_them(target, kind):
+    step = Step(target, kind, backend="trtllm-gen")
+    pages = step.pool.pages.values()
+    table = ints([owned + [-1] * (10 - len(owned)) for owned in pages], target.device)
+    step.check(step.plan(block_tables=table).run())
+    for wrong in (table.flip(0), table[:, :9], table[:3]):
+        with pytest.raises(NotImplementedError, match="block_tables"):
+            step.plan(block_tables=wrong)
+    step = Step(target, kind, backend="fa3")
+    step.check(step.plan(block_tables=table.flip(0)).run())
+
+
 @every_kind
 def test_mistakes(cpu, kind):
     step = Step(cpu, kind)

@@ -20,13 +20,10 @@ class Batch(NamedTuple):
 
     def lengths(self, page_size: int | None) -> tuple[torch.Tensor, torch.Tensor]:
         """Each request's queries and keys, as int64."""
-        return self.qo_indptr.diff().long(), self.kv_lens(page_size)
-
-    def kv_lens(self, page_size: int | None) -> torch.Tensor:
-        spans = self.kv_indptr.diff().long()
+        queries, spans = self.qo_indptr.diff().long(), self.kv_indptr.diff().long()
         if self.last_page_len is None or page_size is None:
-            return spans
-        return ((spans - 1) * page_size + self.last_page_len) * (spans > 0)
+            return queries, spans
+        return queries, ((spans - 1) * page_size + self.last_page_len) * (spans > 0)
 
 
 def custom_mask(
@@ -34,7 +31,7 @@ def custom_mask(
 ) -> CustomMask:
     queries, keys = batch.lengths(page_size)
     sizes = queries * keys
-    return CustomMask(entries, _offsets((sizes + 7) // 8 if packed else sizes))
+    return CustomMask(entries, offsets((sizes + 7) // 8 if packed else sizes))
 
 
 def packed_mask(entries: torch.Tensor, batch: Batch, page_size: int | None) -> CustomMask:
@@ -44,7 +41,7 @@ def packed_mask(entries: torch.Tensor, batch: Batch, page_size: int | None) -> C
     """
     queries, keys = batch.lengths(page_size)
     sizes = queries * keys
-    first_entries, first_bytes = _offsets(sizes), _offsets((sizes + 7) // 8)
+    first_entries, first_bytes = offsets(sizes), offsets((sizes + 7) // 8)
     byte = torch.arange(len(entries) // 8 + len(sizes), device=entries.device)
     request = torch.searchsorted(first_bytes[1:], byte, right=True)
     starts = ((first_entries - 8 * first_bytes)[request] + 8 * byte).clamp_(0, len(entries))
@@ -65,5 +62,6 @@ def shift_alibi_lse(lse: torch.Tensor, batch: Batch, page_size: int | None, unit
     lse.add_(shifts[:, None] * _common.alibi_slopes(lse.shape[1], lse.device), alpha=unit)
 
 
-def _offsets(sizes: torch.Tensor) -> torch.Tensor:
+def offsets(sizes: torch.Tensor) -> torch.Tensor:
+    """Where each of these runs starts when they are laid end to end, and where the last ends."""
     return torch.nn.functional.pad(sizes.cumsum(0), (1, 0))

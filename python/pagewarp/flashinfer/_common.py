@@ -14,6 +14,7 @@ Cache = torch.Tensor | Sequence[torch.Tensor]
 Scale = float | torch.Tensor | None
 
 LOG2_E = 1.4426950408889634
+APPROXIMATE = "attention is always exact and dense"
 NVFP4 = "NVFP4 caches are not supported"
 
 
@@ -107,13 +108,15 @@ def as_float32(value: Any) -> Any:
     return value.float() if isinstance(value, torch.Tensor) else value
 
 
+def product(first: Scale, second: Scale) -> Any:
+    """Two scales as one, where None stands for no scale."""
+    if first is None or second is None:
+        return as_float32(second if first is None else first)
+    return as_float32(first) * as_float32(second)
+
+
 def alibi_slopes(heads: int, device: torch.device) -> torch.Tensor:
     """The standard slopes, as float32 [heads]. They are made on the device, with no copy."""
     whole = 1 << (heads.bit_length() - 1)
     head = torch.arange(heads, dtype=torch.float32, device=device)
     return torch.exp2(torch.where(head < whole, head + 1, head - whole + 0.5) * (-8 / whole))
-
-
-def new_workspace(size_bytes: int, device: torch.device) -> torch.Tensor:
-    """A native workspace holds its plan's schedule, so it cannot be FlashInfer's shared buffer."""
-    return torch.empty(size_bytes, dtype=torch.uint8, device=device)

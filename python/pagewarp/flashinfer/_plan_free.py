@@ -15,7 +15,7 @@ import torch
 from pagewarp._attention import AttentionPlan, BlockTable
 from pagewarp._options import Positions, TreeMask
 from pagewarp.flashinfer import _common
-from pagewarp.flashinfer._common import Cache, DType
+from pagewarp.flashinfer._common import APPROXIMATE, Cache, DType
 from pagewarp.flashinfer.utils import FP4Tensor, _ceil_pow2, _multiples
 
 _MAX_PLANS = 256
@@ -23,7 +23,6 @@ _plans: dict[tuple[object, ...], AttentionPlan] = {}
 _plans_lock = threading.Lock()
 
 _FP4_OUTPUT = "NVFP4 outputs are not supported"
-_APPROXIMATE = "pagewarp computes exact attention"
 _ONE_TABLE = "all heads of the keys and values must share one block table"
 
 
@@ -91,6 +90,8 @@ def trtllm_batch_decode_with_kv_cache(
         options.update(scale=math.log(2), k_scale=bmm1_scale_log2)
     longest = q_len_per_req if cum_seq_lens_q is None or max_q_len is None else max_q_len
     queries = _draft_queries(operation, query, cum_seq_lens_q, longest, mask, options)
+    if max_q_len is None and cum_seq_lens_q is not None:
+        _check_uniform(operation, query, *queries)
     if causal_seqlens_kv_global is not None:
         if cum_seq_lens_q is not None or mask is not None or window_left >= 0:
             reason = "it does not combine with cum_seq_lens_q, mask or window_left"
@@ -98,7 +99,8 @@ def trtllm_batch_decode_with_kv_cache(
         options["positions"] = _rank_positions(
             causal_seqlens_kv_global, queries[1], cp_world, cp_rank
         )
-    elif cp_world != 1 or cp_rank != 0:
+    elif cp_rank != 0 or (cp_world != 1 and not isinstance(cp_world, str | None)):
+        # In release 0.6.18, the hint `bf16q_fp8kv_transform_mode` had the position of `cp_world`.
         raise ValueError(
             f"{operation}: cp_world is {cp_world} and cp_rank is {cp_rank}; "
             "they must be 1 and 0 without causal_seqlens_kv_global"
@@ -156,7 +158,7 @@ def trtllm_batch_context_with_kv_cache(
     """
     operation = "trtllm_batch_context_with_kv_cache"
     _common.refuse(operation, _FP4_OUTPUT, o_sf_scale=o_sf_scale, o_sf_vec_size=o_sf_vec_size)
-    _common.refuse(operation, _APPROXIMATE, uses_spcompress=uses_spcompress)
+    _common.refuse(operation, APPROXIMATE, uses_spcompress=uses_spcompress)
     _common.refuse(
         operation,
         "give window_left and window_right",
@@ -227,7 +229,7 @@ def _refuse_cache_options(
     if not shared_table:
         _common.unsupported(operation, "uses_shared_paged_kv_idx=False", _ONE_TABLE)
     if skip_threshold:
-        _common.unsupported(operation, "skip_softmax_threshold_scale_factor", _APPROXIMATE)
+        _common.unsupported(operation, "skip_softmax_threshold_scale_factor", APPROXIMATE)
 
 
 def _options(
@@ -271,6 +273,16 @@ def _draft_queries(
     if indptr is None:
         return _multiples(longest, tokens // longest + 1, query.device), longest
     return _int32(indptr), longest
+
+
+def _check_uniform(operation: str, query: torch.Tensor, indptr: torch.Tensor, longest: int) -> None:
+    """A request with more queries than `longest` would be left unwritten."""
+    requests = indptr.shape[0] - 1
+    if query.shape[0] > requests * longest:
+        raise ValueError(
+            f"{operation}: max_q_len is None; it must be given, as query has {query.shape[0]} rows "
+            f"for {requests} requests and q_len_per_req is {longest}"
+        )
 
 
 def _rank_positions(earlier_keys: torch.Tensor, drafts: int, world: int, rank: int) -> Positions:
@@ -324,8 +336,10 @@ def _attend(
             "they must have 3 axes, and 3 or 4"
         )
     maxima = (_ceil_pow2(requests), _ceil_pow2(query_shape[0]), longest)
+    # On the CPU the schedule is in the plan and not in the workspace, so threads cannot share one.
+    owner = workspace.data_ptr() if query.is_cuda else threading.get_ident()
     key = (
-        *(workspace.data_ptr(), workspace.nbytes, query.device, maxima, layout),
+        *(owner, workspace.nbytes, query.device, maxima, layout),
         *(query_shape[1:], v.shape[1:], query.dtype, k.dtype, out.dtype),
     )
     plan = _plans.get(key)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from pagewarp._attention import AttentionPlan
+from pagewarp.flashinfer.utils import _ceil_pow2
 
 # A workspace is mostly scratch whose size does not depend on these, so they can be generous.
 _LEAST_REQUESTS = 256
@@ -58,8 +59,8 @@ class GrowingPlans:
     def get(self, shape: Shape, requests: int, tokens: int, query_len: int | None) -> SizedPlan:
         plan = self._plans.get((shape, query_len))
         if plan is None or requests > plan.max_requests or tokens > plan.max_tokens:
-            requests = max(_power_of_two(requests), plan.max_requests if plan else _LEAST_REQUESTS)
-            tokens = max(_power_of_two(tokens), plan.max_tokens if plan else _LEAST_TOKENS)
+            requests = max(_ceil_pow2(requests), plan.max_requests if plan else _LEAST_REQUESTS)
+            tokens = max(_ceil_pow2(tokens), plan.max_tokens if plan else _LEAST_TOKENS)
             plan = make_plan(self._device, shape, requests, tokens, query_len)
             self._plans[shape, query_len] = plan
         return plan
@@ -82,7 +83,3 @@ def require_fit(
             f"{operation}: qo_indptr ends at {tokens}; with use_cuda_graph it must be at most "
             f"{plan.max_tokens}, from the first plan or max_total_num_rows"
         )
-
-
-def _power_of_two(count: int) -> int:
-    return 1 << max(count - 1, 0).bit_length()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from pagewarp._options import CustomMask, ItemMask, Mask
-from pagewarp.flashinfer import _batch, _wrapper
+from pagewarp.flashinfer import _batch, _restated, _wrapper
 from pagewarp.flashinfer._batch import Batch
 from pagewarp.flashinfer._plans import Shape
 
@@ -47,11 +47,13 @@ class PrefillWrapper(_wrapper.Wrapper):
         page_size: int | None,
         seq_lens: torch.Tensor | None,
         seq_lens_q: torch.Tensor | None,
+        block_tables: torch.Tensor | None = None,
     ) -> None:
-        if seq_lens is not None:
-            self._check_kv_lens(seq_lens, given, page_size)
-        if seq_lens_q is not None and seq_lens_q.is_cpu and given.qo_indptr.is_cpu:
-            self._check_lengths("seq_lens_q", seq_lens_q, given.qo_indptr.diff())
+        operation = self._plan_name
+        if seq_lens is not None or block_tables is not None:
+            _restated.check_keys(operation, self._backend, given, page_size, seq_lens, block_tables)
+        if seq_lens_q is not None:
+            _restated.check_queries(operation, given.qo_indptr, seq_lens_q)
 
     def _set_masks(
         self,

@@ -64,8 +64,8 @@ def single_prefill_with_kv_cache(
     if o_dtype is not None:
         options["out_dtype"] = _common.torch_dtype(operation, "o_dtype", o_dtype)
     options["q_scale"] = _common.as_float32(scale_q)
-    options["k_scale"] = _product(scale_k, k_scale)
-    options["v_scale"] = _product(scale_v, v_scale)
+    options["k_scale"] = _common.product(scale_k, k_scale)
+    options["v_scale"] = _common.product(scale_v, v_scale)
     out, lse = _attend(operation, (q, k, v), kv_layout, return_lse, options)
     return (out, lse) if return_lse else out
 
@@ -131,9 +131,3 @@ def _attend(
         earlier_keys = k.shape[0 if layout == "NHD" else 1] - len(q)
         lse.add_(_common.alibi_slopes(q.shape[1], q.device), alpha=earlier_keys * _common.LOG2_E)
     return out, lse
-
-
-def _product(first: Scale, second: Scale) -> Any:
-    if first is None or second is None:
-        return _common.as_float32(second if first is None else first)
-    return _common.as_float32(first) * _common.as_float32(second)

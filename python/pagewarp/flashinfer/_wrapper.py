@@ -15,13 +15,13 @@ from pagewarp.flashinfer._common import Cache, DType, Scale
 from pagewarp.flashinfer._plans import Shape, SizedPlan
 
 VARIANTS = "FlashInfer's variant structs do not compile here; use pagewarp.Variant"
-APPROXIMATE = "attention is always exact and dense"
 
 
 class Wrapper:
     """Engines read the attributes that have FlashInfer's private names, and add their own."""
 
     _takes_sinks = False
+    _backend: str
 
     def __init__(
         self,
@@ -276,9 +276,9 @@ class Wrapper:
                 _common.unsupported(self._run_name, "*args, but for FP8 scales,", VARIANTS)
             q_heads, k_heads, v_heads = (*args, None, None)[:3]
             scales = (
-                _times(q_heads, scales[0]),
-                _times(k_heads, scales[1]),
-                _times(v_heads, scales[2]),
+                _common.product(q_heads, scales[0]),
+                _common.product(k_heads, scales[1]),
+                _common.product(v_heads, scales[2]),
             )
         if kv_cache_sf is not None or self._use_token_head_sf:
             scales = self._read_cache_scales(k, kv_cache_sf, scales, options)
@@ -314,7 +314,7 @@ class Wrapper:
         keys, values = kv_cache_sf.unbind(1) if torch.is_tensor(kv_cache_sf) else kv_cache_sf
         if keys.ndim == k.ndim - 2:  # `split_cache` added the token axis of one-token pages.
             keys, values = keys.unsqueeze(2), values.unsqueeze(2)
-        return _times(q_scale, k_scale), keys, values
+        return _common.product(q_scale, k_scale), keys, values
 
     def _run_with_lse_form(
         self, lse_base: str, lse_layout: str, q: torch.Tensor, *arguments: Any
@@ -340,15 +340,6 @@ class Wrapper:
         out = self._run(q, *rest)
         return (out, lse) if return_lse else out
 
-    def _check_lengths(self, name: str, given: torch.Tensor | None, lengths: torch.Tensor) -> None:
-        """Lengths that restate the index tensors must agree with them."""
-        if given is not None and not torch.equal(given.flatten().long(), lengths.long()):
-            _common.unsupported(self._plan_name, name, "it differs from the index tensors' lengths")
-
-    def _check_kv_lens(self, seq_lens: torch.Tensor, batch: Batch, page_size: int | None) -> None:
-        if all(t is None or t.is_cpu for t in (seq_lens, batch.kv_indptr, batch.last_page_len)):
-            self._check_lengths("seq_lens", seq_lens, batch.kv_lens(page_size))
-
 
 def fill(buffer: torch.Tensor, tensor: torch.Tensor) -> None:
     """Copies to the start of a buffer, unless the engine has written there itself."""
@@ -363,12 +354,6 @@ def _native_scale(scale: Any) -> Any:
     if isinstance(scale, torch.Tensor) and not (scale.is_cpu and scale.ndim == 0):
         return scale.float()
     return float(scale)
-
-
-def _times(first: Any, second: Any) -> Any:
-    if first is None or second is None:
-        return second if first is None else first
-    return first * second
 
 
 def _describe(buffer: object) -> str:

@@ -7,22 +7,28 @@ from typing import Any
 
 import torch
 
-from pagewarp.flashinfer import _common
+from pagewarp.flashinfer import _common, _restated
 from pagewarp.flashinfer._batch import Batch
-from pagewarp.flashinfer._common import Cache, DType, Scale
+from pagewarp.flashinfer._common import APPROXIMATE, Cache, DType, Scale
 from pagewarp.flashinfer._plan_free import (
     trtllm_batch_decode_with_kv_cache,
     xqa_batch_decode_with_kv_cache,
 )
 from pagewarp.flashinfer._plans import Shape
 from pagewarp.flashinfer._single import single_decode_with_kv_cache
-from pagewarp.flashinfer._wrapper import APPROXIMATE, VARIANTS, Wrapper
+from pagewarp.flashinfer._wrapper import VARIANTS, Wrapper
+
+# Engines import these two from here.
+from pagewarp.flashinfer.page import get_seq_lens
+from pagewarp.flashinfer.utils import _get_range_buf
 
 __all__ = [
     "BatchDecodeWithAttentionSinkWrapper",
     "BatchDecodeWithPagedKVCacheWrapper",
     "CUDAGraphBatchDecodeWithPagedKVCacheWrapper",
+    "_get_range_buf",
     "fast_decode_plan",
+    "get_seq_lens",
     "single_decode_with_kv_cache",
     "trtllm_batch_decode_with_kv_cache",
     "xqa_batch_decode_with_kv_cache",
@@ -114,8 +120,11 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
         sizes = num_qo_heads, num_kv_heads, head_dim, head_dim, page_size
         dtypes = q_data_type or data_type or "float16", kv_data_type or data_type, o_data_type
         shape = self._shape(sizes, dtypes, fixed_split_size, disable_split_kv)
-        if seq_lens is not None:
-            self._check_kv_lens(seq_lens, Batch(indptr, indptr, indices, last_page_len), page_size)
+        if seq_lens is not None or block_tables is not None:
+            given = Batch(indptr, indptr, indices, last_page_len)
+            _restated.check_keys(
+                self._plan_name, self._backend, given, page_size, seq_lens, block_tables
+            )
         causal = window_right == 0 if is_causal is None else is_causal
         self._set_scores(
             causal,

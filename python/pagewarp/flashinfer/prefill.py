@@ -9,14 +9,14 @@ import torch
 
 from pagewarp.flashinfer import _common
 from pagewarp.flashinfer._batch import Batch
-from pagewarp.flashinfer._common import Cache, DType, Scale
+from pagewarp.flashinfer._common import APPROXIMATE, Cache, DType, Scale
 from pagewarp.flashinfer._plan_free import trtllm_batch_context_with_kv_cache
 from pagewarp.flashinfer._prefill_base import PrefillWrapper
 from pagewarp.flashinfer._single import (
     single_prefill_with_kv_cache,
     single_prefill_with_kv_cache_return_lse,
 )
-from pagewarp.flashinfer._wrapper import APPROXIMATE, VARIANTS
+from pagewarp.flashinfer._wrapper import VARIANTS
 
 __all__ = [
     "BatchAttentionWithAttentionSinkWrapper",
@@ -123,7 +123,7 @@ class BatchPrefillWithPagedKVCacheWrapper(PrefillWrapper):
         dtypes = q_data_type, kv_data_type, o_data_type
         shape = self._shape(sizes, dtypes, fixed_split_size, disable_split_kv)
         given = Batch(qo_indptr, paged_kv_indptr, paged_kv_indices, paged_kv_last_page_len)
-        self._check_restated(given, page_size, seq_lens, seq_lens_q)
+        self._check_restated(given, page_size, seq_lens, seq_lens_q, block_tables)
         self._set_scores(
             causal,
             pos_encoding_mode,

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import torch
 
+from pagewarp.flashinfer import _batch
+
 __all__ = ["packbits", "segment_packbits"]
 
 
@@ -37,7 +39,7 @@ def segment_packbits(
     pieces = [zeros[:0]]
     for segment in torch.split(x[bounds[0] : bounds[-1]], lens) if lens else ():
         pieces += (segment, zeros[: -len(segment) % 8])
-    offsets = torch.nn.functional.pad(((indptr.diff() + 7) // 8).cumsum(0), (1, 0))
+    offsets = _batch.offsets((indptr.diff() + 7) // 8)
     return packbits(torch.cat(pieces), bitorder), offsets.to(x.device, torch.int32)
 
 

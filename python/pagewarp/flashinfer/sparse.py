@@ -9,7 +9,7 @@ import torch
 
 from pagewarp._attention import AttentionPlan, PageLists
 from pagewarp._options import CustomMask
-from pagewarp.flashinfer import _common, _planned
+from pagewarp.flashinfer import _batch, _common, _planned
 from pagewarp.flashinfer._common import DType
 
 __all__ = ["BlockSparseAttentionWrapper"]
@@ -225,8 +225,7 @@ def _custom_mask(
     bounds = indptr.long()
     if packed_mask is not None:
         sizes = (bounds.diff() * (block_rows * block_keys) + 7) // 8
-        offsets = torch.nn.functional.pad(sizes.cumsum(0), (1, 0))
-        return CustomMask(packed_mask.to(indptr.device), offsets)
+        return CustomMask(packed_mask.to(indptr.device), _batch.offsets(sizes))
     if mask is None:
         return None
     if mask.shape != (blocks, *block):
