@@ -122,7 +122,7 @@ KernelChoice choose_narrow(const AttentionSpec& spec, const DeviceLimits& limits
                    .merge = ceil_div(rows, 8),
                    .least_piece = 1,
                    .spare_percent = 15,
-                   .step_time = 65}};
+                   .step_time = 68}};
 }
 
 /// Applies the overrides for this kernel, then fills in what follows from its config.

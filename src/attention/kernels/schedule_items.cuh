@@ -62,19 +62,20 @@ class ItemList {
     return args_.hint.keys_of_any(first + offset, last + offset, request.kv_len);
   }
 
-  /// Close to the steps of all a request's items, as visible keys grow about evenly with the row.
-  [[nodiscard]] PW_INLINE i64 estimate_steps(const Request& request, const KernelPlan& plan) const {
+  /// Close to the keys of all a request's items, as visible keys grow about evenly with the row.
+  [[nodiscard]] PW_INLINE i64 estimate_keys(const Request& request, int tile_rows,
+                                            int per_item) const {
     const KeyRange keys = keys_of(request, request.query_len / 2, request.query_len / 2);
-    const i64 tiles = i64{ceil_div(rows_of(request), plan.tile_rows)} * args_.kv_heads;
-    return tiles * (StepRange::covering(keys, plan.step_keys).count + 1);
+    const i64 tiles = i64{ceil_div(rows_of(request), tile_rows)} * args_.kv_heads;
+    return tiles * (greater(keys.end - keys.begin, 0) + per_item);
   }
 
   /// Stores each request with sound bounds, and finds this kernel's share of the SMs.
   PW_INLINE void read_requests(ScheduleScan& scan) {
     u32 faults = 0;
     int rows_end = 0;
-    i64 narrow_steps = 0;
-    i64 wide_steps = 0;
+    i64 narrow_keys = 0;
+    i64 wide_keys = 0;
     for (int first = 0; first < args_.batch.requests; first += kScheduleThreads) {
       const int b = first + ptx::thread_index();
       const bool exists = b < args_.batch.requests;
@@ -86,34 +87,38 @@ class ItemList {
       }
       rows_end = greater(rows_end, ends.total);
       if (is_narrow(request)) {
-        narrow_steps += estimate_steps(request, args_.narrow);
+        narrow_keys += estimate_keys(request, args_.narrow.tile_rows, 1);
       } else {
-        wide_steps += estimate_steps(request, args_.wide);
+        // Starting a wide item, and filling up its last tile, cost about a step and a half.
+        wide_keys += estimate_keys(request, args_.wide.tile_rows, 3 * args_.wide.step_keys / 2);
       }
       if (is_narrow(request) != narrow_) request.query_len = 0;
       if (exists) ptx::store_global(plan_.requests + b, request);
     }
-    narrow_steps = scan.sum(narrow_steps).total;
-    if (args_.wide.blocks > 0) wide_steps = scan.sum(wide_steps).total;
+    narrow_keys = scan.sum(narrow_keys).total;
+    if (args_.wide.blocks > 0) wide_keys = scan.sum(wide_keys).total;
     // Only block 0 sets up the status, so only it may add to it.
     if (faults != 0 && ptx::block_index() == 0) {
       ptx::atomic_or_global(&args_.header->status.faults, faults);
     }
 
     blocks = plan_.blocks;
-    if (args_.shared_sms > 0 && narrow_steps > 0 && wide_steps > 0) {
-      blocks = share_sms(narrow_steps, wide_steps) * plan_.blocks_per_sm;
+    if (args_.shared_sms > 0 && narrow_keys > 0 && wide_keys > 0) {
+      blocks = share_sms(narrow_keys, wide_keys) * plan_.blocks_per_sm;
     }
     const float block_keys =
-        static_cast<float>((narrow_ ? narrow_steps : wide_steps) * plan_.step_keys) /
-        static_cast<float>(blocks);
+        static_cast<float>(narrow_ ? narrow_keys : wide_keys) / static_cast<float>(blocks);
     block_keys_ = static_cast<int>(lesser(block_keys * kShareSlack, float{kMaxKvLen}));
   }
 
   /// The kernels run side by side, one bound by arithmetic and one by memory, and end together.
-  [[nodiscard]] PW_INLINE int share_sms(i64 narrow_steps, i64 wide_steps) const {
-    const auto narrow = static_cast<float>(narrow_steps * args_.narrow.cost.step_time);
-    const auto wide = static_cast<float>(wide_steps * args_.wide.cost.step_time);
+  [[nodiscard]] PW_INLINE int share_sms(i64 narrow_keys, i64 wide_keys) const {
+    const auto time = [](i64 keys, const KernelPlan& plan) {
+      return static_cast<float>(keys) * static_cast<float>(plan.cost.step_time) /
+             static_cast<float>(plan.step_keys);
+    };
+    const float narrow = time(narrow_keys, args_.narrow);
+    const float wide = time(wide_keys, args_.wide);
     const int sms = args_.shared_sms;
     // With memory that busy, the wide kernel's loads would queue; it is quicker to go in turn.
     if (narrow > 3 * wide) return sms;
