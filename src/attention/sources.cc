@@ -6,8 +6,16 @@
 #include "attention/choose.h"
 #include "attention/kernels/work.h"
 #include "core/element.h"
+#include "runtime/config_text.h"
 
 namespace pagewarp::attn {
+
+using pagewarp::literal;
+
+std::string literal(KernelKind kind) {
+  return "KernelKind(" + literal(static_cast<int>(kind)) + ")";
+}
+
 namespace {
 
 std::string name_of(KernelKind kind) {
@@ -19,19 +27,9 @@ std::string include(const std::string& file) {
   return "#include \"attention/kernels/" + file + "\"\n";
 }
 
-std::string literal(int value) { return std::to_string(value); }
-std::string literal(u32 value) { return std::to_string(value); }
-std::string literal(bool value) { return value ? "true" : "false"; }
-std::string literal(Element type) { return "Element(" + literal(static_cast<int>(type)) + ")"; }
-std::string literal(KernelKind kind) {
-  return "KernelKind(" + literal(static_cast<int>(kind)) + ")";
-}
-
 std::string config_definition(const KernelConfig& config) {
   std::string text = "constexpr KernelConfig kConfig{";
-  for_each_field(config, [&](std::string_view name, auto value) {
-    text.append(".").append(name).append(" = ").append(literal(value)).append(", ");
-  });
+  for_each_field(config, [&](std::string_view name, auto value) { text += field(name, value); });
   return text + "};\n";
 }
 

@@ -2,23 +2,26 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 
 #include "device/types.h"
 
 namespace pagewarp {
 
-// One designated initialiser of a config, with its comma.
+// A value as C++ source.
 
-inline std::string field(const std::string& name, int value) {
-  return "." + name + " = " + std::to_string(value) + ", ";
+inline std::string literal(int value) { return std::to_string(value); }
+inline std::string literal(u32 value) { return std::to_string(value); }
+inline std::string literal(bool value) { return value ? "true" : "false"; }
+inline std::string literal(Element type) {
+  return "Element(" + literal(static_cast<int>(type)) + ")";
 }
 
-inline std::string field(const std::string& name, bool value) {
-  return "." + name + (value ? " = true, " : " = false, ");
-}
-
-inline std::string field(const std::string& name, Element value) {
-  return "." + name + " = Element(" + std::to_string(static_cast<int>(value)) + "), ";
+/// One designated initialiser of a config, with its comma. A family's own types give a `literal` in
+/// their namespace.
+template <class T>
+std::string field(std::string_view name, T value) {
+  return std::string(".").append(name).append(" = ").append(literal(value)).append(", ");
 }
 
 /// Defines `kConfig`, whose type is in the family's kernels/problem.h, then includes `file`.

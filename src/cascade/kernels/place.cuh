@@ -9,6 +9,7 @@
 #include "device/ptx/memory.cuh"
 #include "device/ptx/thread.cuh"
 #include "device/types.h"
+#include "device/warp.cuh"
 
 namespace pagewarp::cascade {
 
@@ -23,13 +24,12 @@ static_assert(Scan::kSharedBytes + (sizeof(Entry) * kPlaceThreads) <= kPlaceShar
 /// The whole block calls it.
 PW_INLINE Group find_group(const attn::BatchIndex& level, int token, Scan& scan) {
   const SharedArray<Entry> entries{ptx::shared_base() + Scan::kSharedBytes};
-  const auto load = [](const int* entry) { return ptx::load_global(entry); };
   const int block_end = (ptx::block_index() + 1) * kPlaceThreads;
   Group found{};
   int claimed = 0;
   for (int first = 0; first < level.requests && claimed < block_end; first += kPlaceThreads) {
     const int b = first + ptx::thread_index();
-    const Group group = b < level.requests ? read_group(level, b, load) : Group{};
+    const Group group = b < level.requests ? read_group(level, b, LoadGlobal{}) : Group{};
     const Prefix<int> ends = scan.max(group.end);  // Its barrier also ends the last search.
     const int before = greater(claimed, ends.before);
     // Attention drops a group that starts before the end of an earlier one.
