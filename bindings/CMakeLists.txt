@@ -5,8 +5,8 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m tvm_ffi.config --cmakedir
                 COMMAND_ERROR_IS_FATAL ANY)
 find_package(tvm_ffi CONFIG REQUIRED)
 
-add_library(pagewarp_ffi MODULE arguments.cc attention.cc cascade.cc kv_cache.cc merge.cc options.cc
-                                runtime.cc tensor.cc variant.cc)
+file(GLOB binding_sources CONFIGURE_DEPENDS *.cc)
+add_library(pagewarp_ffi MODULE ${binding_sources})
 target_link_libraries(pagewarp_ffi PRIVATE pagewarp::pagewarp tvm_ffi::shared)
 set_target_properties(pagewarp_ffi PROPERTIES CXX_VISIBILITY_PRESET hidden
                                               VISIBILITY_INLINES_HIDDEN ON)

@@ -20,6 +20,13 @@ PW_INLINE void copy_async_half(SharedAddress target, const void* source, bool va
                : "memory");
 }
 
+/// The same for 4 bytes.
+PW_INLINE void copy_async_word(SharedAddress target, const void* source, bool valid) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(target), "l"(source),
+               "r"(valid ? 4 : 0)
+               : "memory");
+}
+
 /// An L2 policy for data that is read once: its lines are the first to be evicted.
 PW_INLINE u64 streaming_policy() {
   u64 policy;

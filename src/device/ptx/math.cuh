@@ -9,6 +9,11 @@ PW_INLINE float float_from_bits(u32 bits) { return __uint_as_float(bits); }
 PW_INLINE u32 bits_of(float value) { return __float_as_uint(value); }
 PW_INLINE float fma(float a, float b, float c) { return fmaf(a, b, c); }
 
+PW_INLINE int count_bits(u32 word) { return __popc(word); }
+
+/// 32 for a word of 0.
+PW_INLINE int leading_zeros(u32 word) { return __clz(static_cast<int>(word)); }
+
 /// If one argument is NaN, the other.
 PW_INLINE float max(float a, float b) { return fmaxf(a, b); }
 

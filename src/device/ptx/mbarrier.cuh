@@ -25,6 +25,11 @@ PW_INLINE void mbarrier_arrive_expecting(SharedAddress barrier, int bytes) {
                : "memory");
 }
 
+/// One arrival, made once all the copies that this thread has started with cp.async have landed.
+PW_INLINE void mbarrier_arrive_after_copies(SharedAddress barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 /// Waits until the phase of this parity has ended. A fresh barrier passes parity 1.
 PW_INLINE void mbarrier_wait(SharedAddress barrier, u32 parity) {
   asm volatile(

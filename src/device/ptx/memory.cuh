@@ -39,6 +39,15 @@ PW_INLINE int atomic_max_shared(SharedAddress address, int value) {
   return atomicMax(static_cast<int*>(__cvta_shared_to_generic(address)), value);
 }
 
+PW_INLINE int atomic_or_shared(SharedAddress address, int value) {
+  return atomicOr(static_cast<int*>(__cvta_shared_to_generic(address)), value);
+}
+
+/// A hint to bring the 128-byte line of a valid address into L2.
+PW_INLINE void prefetch_line(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
 template <class T>
 PW_INLINE T load_global(const T* address) {
   __builtin_assume(__isGlobal(address));

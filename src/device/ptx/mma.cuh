@@ -21,6 +21,13 @@ PW_INLINE void load_matrices_transposed(u32 (&out)[4], SharedAddress row) {
                : "memory");
 }
 
+/// The inverse of `load_matrices` (sm_90).
+PW_INLINE void store_matrices(SharedAddress row, const u32 (&in)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(in[0]), "r"(in[1]), "r"(in[2]), "r"(in[3])
+               : "memory");
+}
+
 /// d[0..3] += a * b, for a 16x16 `a` and a 16x8 `b` of a 16-bit type.
 template <Element kType>
 PW_INLINE void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1) {

@@ -24,6 +24,13 @@ PW_INLINE int first_lane(bool value) {
   return __ffs(static_cast<int>(__ballot_sync(~0U, value))) - 1;
 }
 
+/// Bit i is the `value` of lane i.
+PW_INLINE u32 lanes_where(bool value) { return __ballot_sync(~0U, value); }
+
+PW_INLINE int sum_of_lanes(int value) { return __reduce_add_sync(~0U, value); }
+PW_INLINE int min_of_lanes(int value) { return __reduce_min_sync(~0U, value); }
+PW_INLINE int max_of_lanes(int value) { return __reduce_max_sync(~0U, value); }
+
 /// The value of lane `lane`. T is a 4-byte or 8-byte number.
 template <class T>
 PW_INLINE T shuffle(T value, int lane) {

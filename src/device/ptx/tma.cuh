@@ -22,4 +22,19 @@ PW_INLINE void tma_load(SharedAddress target, const TensorMap& map, int c0, int 
       : "memory");
 }
 
+/// Copies a run of bytes, and counts them on `barrier`. Addresses and size are multiples of 16.
+PW_INLINE void tma_copy(SharedAddress target, const void* source, int bytes,
+                        SharedAddress barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(target),
+      "l"(source), "r"(bytes), "r"(barrier)
+      : "memory");
+}
+
+/// A hint to bring a run of valid bytes into L2. Address and size are multiples of 16.
+PW_INLINE void tma_prefetch(const void* source, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
+}
+
 }  // namespace pagewarp::ptx
