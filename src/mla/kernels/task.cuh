@@ -74,7 +74,7 @@ struct RowPlace {
 };
 
 /// One block's tile of one piece of a group.
-struct alignas(16) Task {
+struct Task {
   const int* pages;  ///< Or slots, in sparse MLA.
   int kv_len;        ///< Keys from here on are hidden from all rows, and may hold anything.
   int rows;          ///< Of the tile that exist. If it is 0 there is nothing to do.
