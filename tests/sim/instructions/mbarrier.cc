@@ -41,6 +41,13 @@ int find_mbarrier(Block& block, u32 address) {
   return handle.index;
 }
 
+void complete_arrival(Block& block, int barrier_index) {
+  Mbarrier& barrier = block.mbarriers[barrier_index];
+  if (barrier.pending_arrivals == 0) fail("one arrival too many in ", describe(barrier));
+  --barrier.pending_arrivals;
+  end_phase_if_complete(block, barrier);
+}
+
 void complete_bytes(Block& block, int barrier_index, int bytes) {
   Mbarrier& barrier = block.mbarriers[barrier_index];
   barrier.pending_bytes -= bytes;
@@ -64,14 +71,14 @@ void fence_mbarrier_init(Site site) {
 
 void mbarrier_arrive(u32 barrier, int expected_bytes, Site site) {
   Block& block = Block::enter("mbarrier_arrive", site, Needs::kSm90OrLater);
-  Mbarrier& state = block.mbarriers[find_mbarrier(block, barrier)];
+  const int index = find_mbarrier(block, barrier);
+  Mbarrier& state = block.mbarriers[index];
   if (expected_bytes < 0 || expected_bytes > kMaxCount - state.pending_bytes) {
     fail("it expects ", expected_bytes, " bytes; a phase can expect 0 to ", kMaxCount);
   }
-  if (state.pending_arrivals == 0) fail("one arrival too many in ", describe(state));
+  block.shared.send_fence(state.fence, block.thread().index);
   state.pending_bytes += expected_bytes;
-  --state.pending_arrivals;
-  end_phase_if_complete(block, state);
+  complete_arrival(block, index);
   block.scheduler.yield();
 }
 
@@ -84,6 +91,7 @@ void mbarrier_wait(u32 barrier, u32 parity, Site site) {
     block.scheduler.sleep(block.mbarriers[index].waiters,
                           [&block, index] { return describe(block.mbarriers[index]); });
   }
+  block.shared.receive_fence(block.mbarriers[index].fence, block.thread().index);
 }
 
 void fence_async_proxy(Site site) {

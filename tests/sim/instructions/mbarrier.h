@@ -3,6 +3,7 @@
 #pragma once
 
 #include "machine/scheduler.h"
+#include "machine/shared_memory.h"
 
 namespace pagewarp::sim {
 
@@ -14,11 +15,15 @@ struct Mbarrier {
   int pending_arrivals = 0;
   int pending_bytes = 0;  ///< Negative while bytes have landed that nobody has announced.
   u32 phase = 0;
+  FenceTime fence = 0;
   WaitList waiters{};
 };
 
 /// The index of the barrier at an address. Throws Fault if there is none.
 int find_mbarrier(Block& block, u32 address);
+
+/// Counts one arrival. Throws Fault if the phase lacks none.
+void complete_arrival(Block& block, int barrier_index);
 
 /// Counts bytes that have landed.
 void complete_bytes(Block& block, int barrier_index, int bytes);

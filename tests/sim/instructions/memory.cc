@@ -15,7 +15,7 @@ void store_shared(u32 address, const void* value, int bytes, int alignment, Site
 }
 
 void check_global(Access access, const void* address, int bytes, int alignment, Site site) {
-  constexpr std::array kNames{"load_global", "store_global", "global atomic"};
+  constexpr std::array kNames{"load_global", "store_global", "global atomic", "prefetch_line"};
   Block::enter(kNames[static_cast<int>(access)], site)
       .check_global(access, address, bytes, alignment);
 }

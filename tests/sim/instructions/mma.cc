@@ -122,6 +122,24 @@ void load_matrices(u32* out, u32 row, bool transposed, Site site) {
   block.scheduler.converge(mine, transposed ? spread_transposed_matrices : spread_matrices);
 }
 
+void store_matrices(u32 row, const u32* in, Site site) {
+  Block& block = Block::enter("store_matrices", site, Needs::kSm90OrLater);
+  struct Operands {
+    u32 row;
+    const u32* in;
+  } mine{row, in};
+  block.shared.at(row, kChunkBytes, kChunkBytes);
+  block.scheduler.converge(mine, [&block](Lanes<Operands> lanes) {
+    const int first_thread = block.thread().warp() * kLanes;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      Word4 words{};
+      for (int place = 0; place < 4; ++place)
+        words[place] = lanes[(4 * (lane % 8)) + place].in[lane / 8];
+      block.shared.store(lanes[lane].row, &words, kChunkBytes, kChunkBytes, first_thread + lane);
+    }
+  });
+}
+
 void mma(Element type, float* d, const u32* a, Vector<u32, 2> b, Site site) {
   Product mine{d, a, b};
   Block::enter("mma", site).scheduler.converge(mine, [&](Lanes<Product> lanes) {

@@ -39,6 +39,7 @@ int arrive(Block& block, int id, int threads) {
     int threads;
     int round;
   } mine{id, threads, 0};
+  block.shared.send_fence(block.barriers[id].fence, block.thread().index);
   block.scheduler.converge(mine, [&](Lanes<Operands> lanes) {
     for (int lane = 0; lane < kLanes; ++lane) {
       if (lanes[lane].id != id || lanes[lane].threads != threads) {
@@ -54,11 +55,13 @@ int arrive(Block& block, int id, int threads) {
 void arrive_and_wait(Block& block, int id, int threads) {
   const int round = arrive(block, id, threads);
   Barrier& barrier = block.barriers[id];
-  if (barrier.round != round) return;
-  block.scheduler.sleep(barrier.waiters, [&barrier, id] {
-    return text("barrier ", id, ", which has ", barrier.arrived_threads, " of ",
-                barrier.expected_threads, " threads");
-  });
+  if (barrier.round == round) {
+    block.scheduler.sleep(barrier.waiters, [&barrier, id] {
+      return text("barrier ", id, ", which has ", barrier.arrived_threads, " of ",
+                  barrier.expected_threads, " threads");
+    });
+  }
+  block.shared.receive_fence(barrier.fence, block.thread().index);
 }
 
 void check_named_barrier(const Block& block, int id, int threads) {
@@ -107,6 +110,20 @@ u32 ballot(bool value, Site site) {
     u32 votes = 0;
     for (int lane = 0; lane < kLanes; ++lane) votes |= lanes[lane] << lane;
     for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = votes;
+  });
+  return mine;
+}
+
+Reductions reduce_lanes(int value, Site site) {
+  Reductions mine{value, value, value};
+  Block::enter("reduce", site).scheduler.converge(mine, [](Lanes<Reductions> lanes) {
+    Reductions all = lanes[0];
+    for (int lane = 1; lane < kLanes; ++lane) {
+      all.sum = static_cast<int>(i64{all.sum} + lanes[lane].sum);
+      all.min = lesser(all.min, lanes[lane].min);
+      all.max = greater(all.max, lanes[lane].max);
+    }
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = all;
   });
   return mine;
 }

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "machine/scheduler.h"
+#include "machine/shared_memory.h"
 
 namespace pagewarp::sim {
 
@@ -16,6 +17,7 @@ struct Barrier {
   int expected_threads = 0;
   int arrived_threads = 0;
   int round = 0;
+  FenceTime fence = 0;
   WaitList waiters{};
 };
 

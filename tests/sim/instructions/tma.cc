@@ -58,6 +58,12 @@ std::vector<Chunk> read_box(Block& block, const TiledMap& map, const int* coordi
   return box;
 }
 
+void check_run(Block& block, Access access, const void* source, int bytes) {
+  if (bytes <= 0 || bytes % kChunkBytes != 0)
+    fail("the size is ", bytes, "; it must be a positive multiple of 16");
+  block.check_global(access, source, bytes, kChunkBytes);
+}
+
 u32 address_of(const TmaUnit::Copy& copy, std::size_t chunk) {
   return swizzled(copy.target + static_cast<u32>(chunk) * kChunkBytes, copy.swizzle_bytes);
 }
@@ -67,7 +73,6 @@ int bytes_of(const TmaUnit::Copy& copy) { return static_cast<int>(copy.data.size
 }  // namespace
 
 void TmaUnit::issue(Block& block, Copy copy) {
-  block.shared.at(copy.target, bytes_of(copy), kTargetAlignment);
   Chunk poison;
   std::memset(&poison, kPoison, sizeof(poison));
   for (std::size_t i = 0; i < copy.data.size(); ++i)
@@ -85,7 +90,7 @@ void TmaUnit::land(Block& block, std::size_t position) {
 
 bool TmaUnit::advance(Block& block, bool stuck) {
   if (pending_.empty()) return false;
-  if (!stuck && !(eager_ && block.random.one_in(kTurnsPerEagerCopy))) return false;
+  if (!stuck && !(block.eager && block.random.one_in(kTurnsPerEagerCopy))) return false;
   const std::size_t first = block.random.below(static_cast<int>(pending_.size()));
   for (std::size_t step = 0; step < pending_.size(); ++step) {
     const std::size_t position = (first + step) % pending_.size();
@@ -98,7 +103,7 @@ bool TmaUnit::advance(Block& block, bool stuck) {
 
 void TmaUnit::check_none_pending() const {
   if (pending_.empty()) return;
-  fail("thread ", pending_[0].thread, ", tma_load at ", pending_[0].site,
+  fail("thread ", pending_[0].thread, ", ", pending_[0].instruction, " at ", pending_[0].site,
        ": the block ended with this copy pending");
 }
 
@@ -117,8 +122,30 @@ void tma_load(u32 target, const TensorMap& map, const int* coordinates, int rank
     fail("a box whose rows are shorter than the swizzle span is not modelled");
   }
   const int barrier_index = find_mbarrier(block, barrier);
-  block.tma.issue(block, {read_box(block, tiled, coordinates), target, tiled.swizzle_bytes,
-                          barrier_index, block.thread().index, site});
+  TmaUnit::Copy copy{read_box(block, tiled, coordinates),
+                     target,
+                     tiled.swizzle_bytes,
+                     barrier_index,
+                     block.thread().index,
+                     "tma_load",
+                     site};
+  block.shared.at(target, bytes_of(copy), kTargetAlignment);
+  block.tma.issue(block, std::move(copy));
+}
+
+void tma_copy(u32 target, const void* source, int bytes, u32 barrier, Site site) {
+  Block& block = Block::enter("tma_copy", site, Needs::kSm90OrLater);
+  check_run(block, Access::kLoad, source, bytes);
+  block.shared.at(target, bytes, kChunkBytes);
+  std::vector<Chunk> data(bytes / kChunkBytes);
+  std::memcpy(data.data(), source, bytes);
+  block.tma.issue(block, {std::move(data), target, kChunkBytes, find_mbarrier(block, barrier),
+                          block.thread().index, "tma_copy", site});
+}
+
+void tma_prefetch(const void* source, int bytes, Site site) {
+  check_run(Block::enter("tma_prefetch", site, Needs::kSm90OrLater), Access::kPrefetch, source,
+            bytes);
 }
 
 }  // namespace pagewarp::sim

@@ -5,7 +5,6 @@
 #include <array>
 #include <vector>
 
-#include "machine/random.h"
 #include "machine/shared_memory.h"
 #include "sim/calls.h"
 
@@ -36,10 +35,9 @@ class TmaUnit {
     u32 swizzle_bytes;
     int barrier_index;
     int thread;
+    const char* instruction;
     Site site;
   };
-
-  explicit TmaUnit(Random& random) : eager_(random.one_in(4)) {}
 
   void issue(Block& block, Copy copy);
 
@@ -51,7 +49,6 @@ class TmaUnit {
  private:
   void land(Block& block, std::size_t position);
 
-  bool eager_;
   std::vector<Copy> pending_;
 };
 

@@ -12,8 +12,8 @@ Block::Block(const Launch& of_launch, int block_index, GlobalMemory& global_memo
       scheduler(launch.threads, random),
       shared(launch.shared_bytes, launch.threads),
       registers(*launch.kernel, scheduler.warp_count()),
-      copy_queues(launch.threads),
-      tma(random),
+      eager(random.one_in(4)),
+      copies(launch.threads),
       global_(global_memory),
       in_flight_(earlier) {
   for (int i = 0; i < launch.threads / kWarpgroupThreads; ++i) warpgroups.emplace_back(random);
@@ -27,9 +27,10 @@ void Block::run() {
   };
   scheduler.run(body, [this](bool stuck) {
     const bool released = stuck && release_block_barrier_if_complete(*this);
-    return released || tma.advance(*this, stuck);
+    return released || tma.advance(*this, stuck) || copies.advance(*this, stuck);
   });
   tma.check_none_pending();
+  copies.check_none_pending();
   registers.check_warpgroups_agree();
 }
 
@@ -50,6 +51,7 @@ void Block::check_global(Access access, const void* address, int bytes, int alig
     fail(hex(address), " is on device ", allocation.device, ", and the kernel runs on device ",
          launch.device);
   }
+  if (access == Access::kPrefetch) return;
   u32* first_writer = allocation.last_writers.get() + offset / 4;
   u32* last_writer = allocation.last_writers.get() + (offset + bytes - 1) / 4;
   if (launch.dependent && !has_waited) check_overlap(first_writer, last_writer);

@@ -52,7 +52,8 @@ struct Block {
   bool let_next_start_early = false;  ///< Before that wait.
   std::array<Barrier, kBarriers> barriers{};
   RegisterPool registers;
-  std::vector<CopyQueue> copy_queues;  ///< One for each thread.
+  bool eager;  ///< Copies may land before any thread needs them.
+  CopyUnit copies;
   std::vector<Mbarrier> mbarriers;
   TmaUnit tma;
   std::vector<Warpgroup> warpgroups;

@@ -15,7 +15,8 @@ SharedMemory::SharedMemory(int bytes, int threads)
     : bytes_(bytes),
       chunks_(bytes / kChunkBytes + 1),
       last_store_(chunks_.size()),
-      fenced_at_(threads) {
+      fenced_at_(threads),
+      received_(threads) {
   std::memset(chunks_.data(), kPoison, chunks_.size() * sizeof(Chunk));
 }
 
@@ -48,7 +49,7 @@ void SharedMemory::store_async(u32 address, const Chunk& value) {
 Chunk SharedMemory::load_async(u32 address, int thread) {
   at(address, kChunkBytes, kChunkBytes);
   const GenericStore store = last_store_[chunk_of(address)];
-  if (store.thread >= 0 && greater(fenced_at_[store.thread], fenced_at_[thread]) <= store.time) {
+  if (store.thread >= 0 && greater(fenced_at_[store.thread], latest_fence(thread)) <= store.time) {
     fail("it reads shared offset ", address - kBase, ", which thread ", store.thread,
          " wrote with no fence_async_proxy since");
   }

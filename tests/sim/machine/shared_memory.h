@@ -13,6 +13,9 @@ inline constexpr int kChunkBytes = 16;
 
 using Chunk = Vector<u8, kChunkBytes>;
 
+/// The number of proxy fences that the block had passed at some moment.
+using FenceTime = u32;
+
 /// Where TMA and wgmma keep the byte at `address`, for a span of 16 (no swizzle) to 128 bytes.
 constexpr u32 swizzled(u32 address, u32 span_bytes) {
   return address ^ (((address >> 7) & (span_bytes / kChunkBytes - 1)) << 4);
@@ -35,22 +38,35 @@ class SharedMemory {
   void store_async(u32 address, const Chunk& value);
 
   /// A load through the async proxy: wgmma. Throws Fault if the chunk's last store was generic and
-  /// neither its thread nor `thread` has passed a proxy fence since.
+  /// neither its thread nor `thread` has passed or received a proxy fence since.
   Chunk load_async(u32 address, int thread);
 
   void fence_async_proxy(int thread) { fenced_at_[thread] = ++clock_; }
 
+  /// A barrier carries the latest fence of those that arrive to those that wait.
+  void send_fence(FenceTime& carried, int thread) const {
+    carried = greater(carried, latest_fence(thread));
+  }
+  void receive_fence(FenceTime carried, int thread) {
+    received_[thread] = greater(received_[thread], carried);
+  }
+
  private:
   struct GenericStore {
     int thread = -1;
-    u32 time = 0;
+    FenceTime time = 0;
   };
+
+  [[nodiscard]] FenceTime latest_fence(int thread) const {
+    return greater(fenced_at_[thread], received_[thread]);
+  }
 
   int bytes_;
   std::vector<Chunk> chunks_;
   std::vector<GenericStore> last_store_;
-  std::vector<u32> fenced_at_;
-  u32 clock_ = 0;  ///< Counts fences.
+  std::vector<FenceTime> fenced_at_;
+  std::vector<FenceTime> received_;
+  FenceTime clock_ = 0;
 };
 
 }  // namespace pagewarp::sim

@@ -30,11 +30,18 @@ struct KernelEntry {
 
 enum class Shuffle { kIndex, kXor, kUp };
 
+struct Reductions {
+  int sum;
+  int min;
+  int max;
+};
+
 int thread_index();
 int block_index();
 int block_count();
 void sync_warp(Site site);
 u32 ballot(bool value, Site site);
+Reductions reduce_lanes(int value, Site site);
 u64 shuffle(Shuffle mode, u64 value, int operand, Site site);
 void sync_block(Site site);
 void sync_named(int id, int threads, Site site);
@@ -46,7 +53,7 @@ void grow_registers(int registers, Site site);
 
 // memory.cuh
 
-enum class Access { kLoad, kStore, kAtomic };
+enum class Access { kLoad, kStore, kAtomic, kPrefetch };
 
 u32 shared_base();
 const void* load_shared(u32 address, int bytes, int alignment, Site site);
@@ -73,6 +80,7 @@ void wait_copies(int pending_groups);
 void mbarrier_init(u32 barrier, int arrivals, Site site);
 void fence_mbarrier_init(Site site);
 void mbarrier_arrive(u32 barrier, int expected_bytes, Site site);
+void mbarrier_arrive_after_copies(u32 barrier, Site site);
 void mbarrier_wait(u32 barrier, u32 parity, Site site);
 void fence_async_proxy(Site site);
 
@@ -81,10 +89,13 @@ void fence_async_proxy(Site site);
 void prefetch_tensor_map(const TensorMap& map, Site site);
 void tma_load(u32 target, const TensorMap& map, const int* coordinates, int rank, u32 barrier,
               Site site);
+void tma_copy(u32 target, const void* source, int bytes, u32 barrier, Site site);
+void tma_prefetch(const void* source, int bytes, Site site);
 
 // mma.cuh
 
 void load_matrices(u32* out, u32 row, bool transposed, Site site);
+void store_matrices(u32 row, const u32* in, Site site);
 /// B is one argument so that all are passed in registers, which saves a stall in every call.
 void mma(Element type, float* d, const u32* a, Vector<u32, 2> b, Site site);
 

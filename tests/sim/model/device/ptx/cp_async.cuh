@@ -15,6 +15,10 @@ inline void copy_async_half(SharedAddress target, const void* source, bool valid
   sim::copy_async(target, source, 8, valid, site);
 }
 
+inline void copy_async_word(SharedAddress target, const void* source, bool valid, PW_SITE) {
+  sim::copy_async(target, source, 4, valid, site);
+}
+
 inline u64 streaming_policy() { return 0; }
 
 inline void copy_async(SharedAddress target, const void* source, bool valid, u64 /*policy*/,

@@ -21,6 +21,10 @@ inline void mbarrier_arrive_expecting(SharedAddress barrier, int bytes, PW_SITE)
   sim::mbarrier_arrive(barrier, bytes, site);
 }
 
+inline void mbarrier_arrive_after_copies(SharedAddress barrier, PW_SITE) {
+  sim::mbarrier_arrive_after_copies(barrier, site);
+}
+
 inline void mbarrier_wait(SharedAddress barrier, u32 parity, PW_SITE) {
   sim::mbarrier_wait(barrier, parity, site);
 }

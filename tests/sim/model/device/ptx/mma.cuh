@@ -15,6 +15,10 @@ inline void load_matrices_transposed(u32 (&out)[4], SharedAddress row, PW_SITE) 
   sim::load_matrices(out, row, true, site);
 }
 
+inline void store_matrices(SharedAddress row, const u32 (&in)[4], PW_SITE) {
+  sim::store_matrices(row, in, site);
+}
+
 template <Element kType>
 inline void mma(float* d, const u32 (&a)[4], u32 b0, u32 b1, PW_SITE) {
   static_assert(element_bytes(kType) == 2);

@@ -42,6 +42,12 @@ inline int first_lane(bool value, PW_SITE) {
   return __builtin_ffs(static_cast<int>(sim::ballot(value, site))) - 1;
 }
 
+inline u32 lanes_where(bool value, PW_SITE) { return sim::ballot(value, site); }
+
+inline int sum_of_lanes(int value, PW_SITE) { return sim::reduce_lanes(value, site).sum; }
+inline int min_of_lanes(int value, PW_SITE) { return sim::reduce_lanes(value, site).min; }
+inline int max_of_lanes(int value, PW_SITE) { return sim::reduce_lanes(value, site).max; }
+
 template <class T>
 inline T shuffle(T value, int lane, PW_SITE) {
   return sim::shuffle_number(sim::Shuffle::kIndex, value, lane, site);

@@ -17,4 +17,13 @@ inline void tma_load(SharedAddress target, const TensorMap& map, int c0, int c1,
   sim::tma_load(target, map, coordinates, 4, barrier, site);
 }
 
+inline void tma_copy(SharedAddress target, const void* source, int bytes, SharedAddress barrier,
+                     PW_SITE) {
+  sim::tma_copy(target, source, bytes, barrier, site);
+}
+
+inline void tma_prefetch(const void* source, int bytes, PW_SITE) {
+  sim::tma_prefetch(source, bytes, site);
+}
+
 }  // namespace pagewarp::ptx
