@@ -34,6 +34,29 @@ TEST_F(Hopper, MbarrierPhases) {
   EXPECT_TRUE(gives({.which = Case::kMbarrier}, scrambled_rows(kHandovers), handed_over_rows()));
 }
 
+TEST_F(Hopper, ArrivalAfterCopiesCountsOnceTheyHaveLanded) {
+  EXPECT_TRUE(
+      gives({.which = Case::kArriveAfterCopies}, scrambled_rows(kHandovers), handed_over_rows()));
+}
+
+TEST_F(Hopper, StoreMatrices) {
+  Words expected(4 * kThreads);
+  for (int thread = 0; thread < kThreads; ++thread) {
+    const int lane = thread % 32;
+    for (int word = 0; word < 4; ++word) {
+      expected[(4 * (thread * 5 % kThreads)) + word] =
+          scrambled_at(lane / 8, thread - lane + (4 * (lane % 8)) + word);
+    }
+  }
+  EXPECT_TRUE(gives({.which = Case::kStoreMatrices}, scrambled_rows(4), expected));
+}
+
+TEST_F(Hopper, TmaCopiesARunAtAnyMultipleOf16) {
+  const Words expected = words_from(164, [](int word) { return scrambled(word + 4); });
+  EXPECT_TRUE(
+      gives({.which = Case::kTmaCopy, .target_offset = 48}, words_from(168, scrambled), expected));
+}
+
 TEST_F(Hopper, MovingRegistersKeepsTheirValues) {
   const Words expected = words_from(
       kRegisterThreads, [](int thread) { return scrambled(thread) + (thread < 128 ? 24 : 240); });

@@ -1,4 +1,7 @@
+#include <algorithm>
 #include <array>
+#include <bit>
+#include <climits>
 
 #include "primitives/programs.h"
 
@@ -59,6 +62,33 @@ TEST_F(Portable, FirstLane) {
   EXPECT_TRUE(gives({.which = Case::kFirstLane}, in, expected));
 }
 
+TEST_F(Portable, BallotAndSignedReductions) {
+  const Words expected = rows_from(4, [](int row, int thread) {
+    u32 negative = 0;
+    u32 sum = 0;
+    int min = INT_MAX;
+    int max = INT_MIN;
+    for (int lane = 0; lane < 32; ++lane) {
+      const u32 word = scrambled((thread / 32 * 32) + lane);
+      negative |= word >> 31 << lane;
+      sum += word;
+      min = std::min(min, static_cast<int>(word));
+      max = std::max(max, static_cast<int>(word));
+    }
+    return std::array{negative, sum, static_cast<u32>(min), static_cast<u32>(max)}[row];
+  });
+  EXPECT_TRUE(gives({.which = Case::kLaneSummaries}, scrambled_rows(1), expected));
+}
+
+TEST_F(Portable, BitCounts) {
+  const Words in = words_from(kThreads, [](int thread) {
+    return static_cast<u32>(u64{scrambled(thread) | 0x80000000} >> (thread % 33));
+  });
+  const Words expected = rows_from(
+      2, [&](int row, int thread) { return row == 0 ? std::popcount(in[thread]) : thread % 33; });
+  EXPECT_TRUE(gives({.which = Case::kBitCounts}, in, expected));
+}
+
 TEST_F(Portable, SyncWarp) {
   const Words expected = words_from(kThreads, [](int thread) { return scrambled(thread ^ 31); });
   EXPECT_TRUE(gives({.which = Case::kSyncWarp}, scrambled_rows(1), expected));
@@ -94,6 +124,20 @@ TEST_F(Portable, SharedAtomics) {
   expected[2] = 27;
   expected[3] = kThreads;
   EXPECT_TRUE(gives({.which = Case::kSharedAtomics}, in, expected));
+}
+
+TEST_F(Portable, SharedOrReturnsTheOldValue) {
+  const Words expected = rows_from(2, [](int row, int thread) {
+    if (row == 1) return scrambled(thread % 4) & (1U << (thread / 4));
+    return scrambled(thread) | (thread < 4 ? 0xFFFF : 0);
+  });
+  EXPECT_TRUE(gives({.which = Case::kSharedOr}, scrambled_rows(1), expected));
+}
+
+TEST_F(Portable, CopyAsyncOfWords) {
+  const Words expected = words_from(
+      kThreads, [](int thread) { return (thread ^ 1) % 3 == 0 ? 0 : scrambled(thread ^ 1); });
+  EXPECT_TRUE(gives({.which = Case::kCopyAsyncWord}, scrambled_rows(1), expected));
 }
 
 TEST_F(Portable, GlobalOr) {

@@ -1,9 +1,11 @@
 // The instructions of sm_90a. hopper_test.cc says what each case must give.
 #pragma once
 
+#include "device/ptx/cp_async.cuh"
 #include "device/ptx/math.cuh"
 #include "device/ptx/mbarrier.cuh"
 #include "device/ptx/memory.cuh"
+#include "device/ptx/mma.cuh"
 #include "device/ptx/thread.cuh"
 #include "device/ptx/tma.cuh"
 #include "device/ptx/wgmma.cuh"
@@ -43,6 +45,54 @@ PW_INLINE void hand_over(const Args& args) {
   }
 }
 
+/// The same with cp.async. The lower threads never commit or wait for their copies, and they end
+/// before the last ones land.
+PW_INLINE void hand_over_copies(const Args& args) {
+  const int thread = ptx::thread_index();
+  init_barriers(64, 64);
+  for (int row = 0; row < kHandovers; ++row) {
+    const int word = (row * kThreads) + thread;
+    if (thread < 64) {
+      ptx::mbarrier_wait(barrier(1), (row & 1) ^ 1);
+      ptx::copy_async_word(slot(thread), args.in + word, true);
+      ptx::mbarrier_arrive_after_copies(barrier(0));
+    } else {
+      ptx::mbarrier_wait(barrier(0), row & 1);
+      ptx::store_global(args.out + word, ptx::load_shared<u32>(slot(thread - 64)));
+      ptx::mbarrier_arrive(barrier(1));
+    }
+  }
+}
+
+PW_INLINE void write_shared(const Args& args, int offset) {
+  for (int word = ptx::thread_index(); word < args.out_words; word += kThreads) {
+    ptx::store_global(args.out + word, ptx::load_shared<u32>(slot(word) + offset));
+  }
+}
+
+/// Thread t names the 16 bytes at place 5t mod 128.
+PW_INLINE void store_fragments(const Args& args) {
+  const int thread = ptx::thread_index();
+  u32 registers[4];
+  for (int i = 0; i < 4; ++i) registers[i] = ptx::load_global(args.in + (i * kThreads) + thread);
+  ptx::store_matrices(slot(4 * (thread * 5 % kThreads)), registers);
+  ptx::sync_block();
+  write_shared(args, 0);
+}
+
+/// Copies the input from its fifth word on.
+PW_INLINE void load_run(const Args& args) {
+  init_barriers(1, 1);
+  if (ptx::thread_index() == 0) {
+    const int bytes = 4 * args.out_words;
+    ptx::tma_prefetch(args.in + 4, bytes);
+    ptx::mbarrier_arrive_expecting(barrier(0), bytes);
+    ptx::tma_copy(slot(0) + args.target_offset, args.in + 4, bytes, barrier(0));
+  }
+  ptx::mbarrier_wait(barrier(0), 0);
+  write_shared(args, args.target_offset);
+}
+
 /// Writes out the box as it lies in shared memory.
 PW_INLINE void load_box(const Args& args) {
   init_barriers(1, 1);
@@ -53,9 +103,7 @@ PW_INLINE void load_box(const Args& args) {
     ptx::tma_load(slot(0) + args.target_offset, args.map, at[0], at[1], at[2], at[3], barrier(0));
   }
   ptx::mbarrier_wait(barrier(0), 0);
-  for (int word = ptx::thread_index(); word < args.out_words; word += kThreads) {
-    ptx::store_global(args.out + word, ptx::load_shared<u32>(slot(word) + args.target_offset));
-  }
+  write_shared(args, args.target_offset);
 }
 
 /// The input is an image of shared memory. A's registers are rows at its start.
@@ -149,7 +197,10 @@ PW_KERNEL(hopper_cases, kThreads, 1, Args) {
   // clang-format off
   switch (args.which) {
     case Case::kMbarrier: return hand_over(args);
+    case Case::kArriveAfterCopies: return hand_over_copies(args);
+    case Case::kStoreMatrices: return store_fragments(args);
     case Case::kTma: return load_box(args);
+    case Case::kTmaCopy: return load_run(args);
     case Case::kWgmmaShared: return multiply<48, false, false>(args);
     case Case::kWgmmaTransposed: return multiply<128, false, true>(args);
     case Case::kWgmmaRegisters: return multiply<128, true, true>(args);

@@ -38,6 +38,19 @@ class Thread {
 
   PW_INLINE void first_lane() const { put(0, ptx::first_lane(get(0) != 0)); }
 
+  PW_INLINE void lane_summaries() const {
+    const int value = static_cast<int>(get(0));
+    put(0, ptx::lanes_where(value < 0));
+    put(1, ptx::sum_of_lanes(value));
+    put(2, ptx::min_of_lanes(value));
+    put(3, ptx::max_of_lanes(value));
+  }
+
+  PW_INLINE void bit_counts() const {
+    put(0, ptx::count_bits(get(0)));
+    put(1, ptx::leading_zeros(get(0)));
+  }
+
   PW_INLINE void sync_warp() const {
     ptx::store_shared(slot(index_), get(0));
     ptx::sync_warp();
@@ -87,6 +100,16 @@ class Thread {
     ptx::store_global(args_.out + 4 + ticket, static_cast<u32>(ticket));
     ptx::sync_block();
     if (index_ < 4) put(0, ptx::load_shared<u32>(slot(index_)));
+  }
+
+  /// Row 1 says whether the thread's bit was set before it.
+  PW_INLINE void shared_or() const {
+    ptx::store_shared(slot(index_), get(0));
+    ptx::sync_block();
+    const int bit = static_cast<int>(1U << (index_ / 4));
+    put(1, ptx::atomic_or_shared(slot(index_ % 4), index_ < 64 ? bit : 0) & bit);
+    ptx::sync_block();
+    put(0, ptx::load_shared<u32>(slot(index_)));
   }
 
   PW_INLINE void global_or() const { ptx::atomic_or_global(args_.out + (index_ % 2), get(0)); }
@@ -152,6 +175,17 @@ class Thread {
     put_chunk(index_, ptx::load_shared<Words>(chunk(index_)));
   }
 
+  /// Each thread copies one word to its neighbour's slot. Every third thread copies zeros.
+  PW_INLINE void copy_async_word() const {
+    const bool valid = index_ % 3 != 0;
+    ptx::prefetch_line(args_.in + index_);
+    ptx::copy_async_word(slot(index_ ^ 1), valid ? args_.in + index_ : nullptr, valid);
+    ptx::commit_copies();
+    ptx::wait_copies<0>();
+    ptx::sync_warp();
+    put(0, ptx::load_shared<u32>(slot(index_)));
+  }
+
   PW_INLINE void load_matrices() const {
     ptx::store_shared(chunk(index_), ptx::load_global(in_chunk(index_)));
     ptx::sync_block();
@@ -210,12 +244,15 @@ PW_KERNEL(portable_cases, kThreads, 1, Args) {
     case Case::kWideShuffle: return thread.wide_shuffle();
     case Case::kVote: return thread.vote();
     case Case::kFirstLane: return thread.first_lane();
+    case Case::kLaneSummaries: return thread.lane_summaries();
+    case Case::kBitCounts: return thread.bit_counts();
     case Case::kSyncWarp: return thread.sync_warp();
     case Case::kSyncBlock: return thread.sync_block(kThreads);
     case Case::kSyncAfterExit: return thread.sync_block(64);
     case Case::kNamedBarriers: return thread.named_barriers();
     case Case::kSharedVectors: return thread.shared_vectors();
     case Case::kSharedAtomics: return thread.shared_atomics();
+    case Case::kSharedOr: return thread.shared_or();
     case Case::kGlobalOr: return thread.global_or();
     case Case::kLastBlockSums: return thread.last_block_sums();
     case Case::kAddToPrevious: return thread.add_to_previous();
@@ -223,6 +260,7 @@ PW_KERNEL(portable_cases, kThreads, 1, Args) {
     case Case::kPack: return thread.pack();
     case Case::kCopyAsync: return thread.copy_async();
     case Case::kCopyAsyncHalf: return thread.copy_async_half();
+    case Case::kCopyAsyncWord: return thread.copy_async_word();
     case Case::kLoadMatrices: return thread.load_matrices();
     case Case::kMma: return thread.mma();
     default: return;

@@ -31,9 +31,15 @@ void expect_pipeline(Mistake mistake, const std::string& pattern) {
   expect(mistake, pattern, [](Mistake made) { return pipeline_outcome(made); });
 }
 
+void expect_relay(Mistake mistake, const std::string& pattern) {
+  expect(mistake, pattern,
+         [](Mistake made) { return pipeline_outcome(made, load(relay_source())); });
+}
+
 TEST(Mistakes, NoneGivesTheRightAnswer) {
   expect_reverse(kNone, kRight);
   expect_pipeline(kNone, kRight);
+  expect_relay(kNone, kRight);
 }
 
 TEST(Mistakes, MissingWaitForCopies) {
@@ -75,6 +81,19 @@ TEST(Mistakes, BadGlobalAccess) {
                  "offset 32768 of an allocation of 32768");
   expect_reverse(kGlobalStorePastEnd, "block 15: thread 127, store_global .* out of bounds");
   expect_reverse(kGlobalMisaligned, "block 0: thread 0, .* misaligned global access");
+}
+
+TEST(Mistakes, BadPrefetch) {
+  expect_reverse(kPrefetchPastEnd, "block 15: thread 127, prefetch_line .* out of bounds");
+  expect_relay(kRunPrefetchPastEnd, "tma_prefetch .* out of bounds");
+  expect_relay(kRunOfOddSize, "tma_prefetch .* a positive multiple of 16");
+}
+
+TEST(Mistakes, MisusedArrivalAfterCopies) {
+  expect_relay(kPlainArrival, kWrong);
+  expect_relay(kNoFenceAfterLanding, "wrote with no fence_async_proxy since");
+  expect_relay(kFenceBeforeLanding, "wrote with no fence_async_proxy since");
+  expect_relay(kArrivalNeverAwaited, "the block ended with this arrival pending");
 }
 
 TEST(Mistakes, MisusedMbarrier) {

@@ -25,6 +25,9 @@ inline KernelSource reverse_source() {
 inline KernelSource pipeline_source() {
   return {"pipeline", kMistakesProgram, 90, 90, kPipelineThreads, kPipelineSharedBytes};
 }
+inline KernelSource relay_source() {
+  return {"relay", kMistakesProgram, 90, 90, kRelayThreads, kRelaySharedBytes};
+}
 
 inline CudaDevice& device() { return CudaDevice::get(0); }
 inline Kernel load(const KernelSource& source) { return device().load({&source, 1})[0]; }
@@ -83,8 +86,10 @@ inline std::string pipeline_outcome(Mistake mistake,
                          return kBF16.code(small_integer(2 * i)) |
                                 kBF16.code(small_integer((2 * i) + 1)) << 16;
                        }));
-  return outcome(kernel, {.map = device().tensor_map(tiles_at(in.data())), .mistake = mistake},
-                 pipeline_sums());
+  return outcome(
+      kernel,
+      {.map = device().tensor_map(tiles_at(in.data())), .mistake = mistake, .in = in.data()},
+      pipeline_sums());
 }
 
 }  // namespace pagewarp::test

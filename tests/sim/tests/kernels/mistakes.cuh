@@ -17,6 +17,7 @@ using Chunk = Vector<u32, 4>;
 
 PW_INLINE void fetch_chunk(const MistakeArgs& args, int chunk) {
   const u32* source = args.in + (4 * (chunk + args.pick(0, kGlobalLoadPastEnd, 1)));
+  ptx::prefetch_line(args.in + (4 * (chunk + args.pick(0, kPrefetchPastEnd, 1))));
   ptx::copy_async(ptx::shared_base() + (16 * ptx::thread_index()),
                   source + args.pick(0, kGlobalMisaligned, chunk == 0 ? 1 : 0), true);
   if (!args.makes(kNoCommit)) ptx::commit_copies();
@@ -137,6 +138,44 @@ PW_KERNEL(pipeline, kPipelineThreads, 2, MistakeArgs) {
     args.makes(kTooManyRegisters) ? ptx::grow_registers<224>() : ptx::grow_registers<216>();
     multiply_tiles(args);
   }
+}
+
+PW_INLINE ptx::SharedAddress landed() { return empty() + 8; }
+
+PW_INLINE void copy_tiles(const MistakeArgs& args) {
+  const int input_bytes = kPipelineSteps * kTileBytes;
+  ptx::tma_prefetch(args.in + args.pick(0, kRunPrefetchPastEnd, 4),
+                    input_bytes - args.pick(0, kRunOfOddSize, 8));
+  for (int step = 0; step < kPipelineSteps + args.pick(0, kArrivalNeverAwaited, 1); ++step) {
+    ptx::mbarrier_wait(empty(), (step & 1) ^ 1);
+    const u32* source = args.in + (step % kPipelineSteps * kTileBytes / 4);
+    for (int chunk = ptx::thread_index(); chunk < kTileBytes / 16; chunk += 128) {
+      ptx::copy_async(tile() + (16 * (chunk ^ (chunk / 8 % 8))), source + (4 * chunk), true);
+    }
+    if (args.makes(kFenceBeforeLanding)) ptx::fence_async_proxy();
+    args.makes(kPlainArrival) ? ptx::mbarrier_arrive(landed())
+                              : ptx::mbarrier_arrive_after_copies(landed());
+  }
+}
+
+PW_INLINE void fence_tiles(const MistakeArgs& args) {
+  for (int step = 0; step < kPipelineSteps; ++step) {
+    ptx::mbarrier_wait(landed(), step & 1);
+    if (!args.makes(kNoFenceAfterLanding) && !args.makes(kFenceBeforeLanding))
+      ptx::fence_async_proxy();
+    ptx::mbarrier_arrive(full());
+  }
+}
+
+/// Warpgroup 0 loads tiles by cp.async, a thread of warpgroup 1 fences, and warpgroup 2 multiplies.
+PW_KERNEL(relay, kRelayThreads, 1, MistakeArgs) {
+  const int thread = ptx::thread_index();
+  if (thread == 0) ptx::mbarrier_init(landed(), 128);
+  set_up(args);
+  ptx::wait_for_previous_kernel();
+  if (thread < 128) copy_tiles(args);
+  if (thread == 128) fence_tiles(args);
+  if (thread >= 256) multiply_tiles(args);
 }
 
 }  // namespace pagewarp::test

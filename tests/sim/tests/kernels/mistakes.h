@@ -1,4 +1,4 @@
-// Two small kernels that are right, unless their arguments ask for one of these mistakes.
+// Three small kernels that are right, unless their arguments ask for one of these mistakes.
 #pragma once
 
 #include "device/types.h"
@@ -26,6 +26,7 @@ enum class Mistake : int {
   kGlobalLoadPastEnd,
   kGlobalStorePastEnd,
   kGlobalMisaligned,
+  kPrefetchPastEnd,
   kNoWaitForPrevious,
   kLateWaitForPrevious,
 
@@ -49,6 +50,14 @@ enum class Mistake : int {
   kDescriptorsDiffer,
   kDescriptorPastEnd,
   kTooManyRegisters,
+
+  // Of `relay`.
+  kPlainArrival,
+  kNoFenceAfterLanding,
+  kFenceBeforeLanding,
+  kArrivalNeverAwaited,
+  kRunPrefetchPastEnd,
+  kRunOfOddSize,
 };
 
 inline constexpr int kReverseThreads = 128;
@@ -58,6 +67,9 @@ inline constexpr int kPipelineThreads = 256;
 inline constexpr int kPipelineSteps = 4;
 inline constexpr int kTileBytes = 64 * 128;
 inline constexpr int kPipelineSharedBytes = (2 * kTileBytes) + 16;
+
+inline constexpr int kRelayThreads = 384;
+inline constexpr int kRelaySharedBytes = kPipelineSharedBytes + 8;
 
 struct MistakeArgs {
   TensorMap map;
