@@ -1,0 +1,49 @@
+"""The workload of `top_k`."""
+
+from collections.abc import Callable
+
+import torch
+
+from pagewarp._top_k import top_k
+from pagewarp.bench._checks import WrongResultError
+from pagewarp.bench._shaped import require_memory
+from pagewarp.bench._shaped_case import item_bytes
+from pagewarp.bench._timing import copies_for
+from pagewarp.bench._workload import Candidate
+
+
+class TopKWorkload:
+    """Standard normal scores to int32 indices."""
+
+    def __init__(self, rows: int, columns: int, k: int, dtype: str, device: str) -> None:
+        input_bytes = rows * columns * item_bytes(dtype)
+        self.flops = 0
+        self.bytes_moved = input_bytes + 4 * rows * k
+        require_memory(device, self.bytes_moved)
+        self.copies = 1 if device == "cpu" else copies_for(input_bytes)
+        generator = torch.Generator(device).manual_seed(0)
+        scores = torch.randn(rows, columns, generator=generator, device=device)
+        self._inputs = [scores.to(getattr(torch, dtype), copy=True) for _ in range(self.copies)]
+        self._k = k
+
+    def candidate(self) -> Candidate:
+        scores = self._inputs[0]
+        best = scores.sort(descending=True, stable=True).indices[:, : self._k]
+        exact = torch.full((len(scores), self._k), -1, dtype=torch.int32, device=scores.device)
+        exact[:, : best.shape[1]] = best.sort().values
+        out = torch.empty_like(exact)
+
+        def call(copy: int) -> object:
+            return top_k(self._inputs[copy], self._k, out=out)
+
+        def check(compute: Callable[[], object]) -> float:
+            out.fill_(-2)
+            compute()
+            wrong = (out != exact).any(1).nonzero().flatten()
+            if len(wrong) > 0:
+                raise WrongResultError(
+                    f"{len(wrong)} of {len(out)} rows have wrong picks, from row {int(wrong[0])}"
+                )
+            return 0.0
+
+        return Candidate(call, check)

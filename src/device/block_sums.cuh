@@ -1,0 +1,52 @@
+// Prefix sums of ints over a block whose size is chosen at launch.
+#pragma once
+
+#include "device/block_scan.cuh"
+#include "device/ptx/memory.cuh"
+#include "device/ptx/thread.cuh"
+#include "device/types.h"
+#include "device/warp.cuh"
+
+namespace pagewarp {
+
+/// The sum over this lane and those below it.
+PW_INLINE int sum_through_lane(int value) {
+  PW_UNROLL
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int below = ptx::shuffle_up(value, distance);
+    if (lane_index() >= distance) value += below;
+  }
+  return value;
+}
+
+class BlockSums {
+ public:
+  static constexpr int kSharedBytes = 2 * 32 * 4;
+
+  PW_INLINE BlockSums(ptx::SharedAddress scratch, int threads)
+      : scratch_(scratch), threads_(threads) {}
+
+  [[nodiscard]] PW_INLINE int threads() const { return threads_; }
+
+  /// Every thread of the block calls it. It is also a block-wide barrier.
+  PW_INLINE Prefix<int> scan(int value) {
+    // Scans use two buffers in turn, so one barrier a scan keeps writers off what is being read.
+    half_ ^= kSharedBytes / 2;
+    const SharedArray<int> warp_totals{scratch_ + half_};
+    const int lane = lane_index();
+    const int warp = ptx::thread_index() >> 5;
+    const int through_lane = sum_through_lane(value);
+    if (lane == 31) warp_totals.set(warp, through_lane);
+    ptx::sync_block();
+    const int total = lane * 32 < threads_ ? warp_totals[lane] : 0;
+    return {ptx::sum_of_lanes(lane < warp ? total : 0) + through_lane - value,
+            ptx::sum_of_lanes(total)};
+  }
+
+ private:
+  ptx::SharedAddress scratch_;
+  int threads_;
+  u32 half_ = 0;
+};
+
+}  // namespace pagewarp

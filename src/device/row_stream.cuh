@@ -1,0 +1,143 @@
+// Streams a row of scores through shared memory, in chunks of 1024 places.
+//
+// The warps of a block take the chunks in turn, each through a ring of its own, and never meet. A
+// chunk is copied by coalesced cp.async and swizzled, so that each lane reads a run of 32 adjacent
+// scores with no bank conflict.
+#pragma once
+
+#include "device/order_key.h"
+#include "device/ptx/cp_async.cuh"
+#include "device/ptx/memory.cuh"
+#include "device/ptx/thread.cuh"
+#include "device/score_row.cuh"
+#include "device/types.h"
+#include "device/warp.cuh"
+
+namespace pagewarp {
+
+constexpr int kRunPlaces = 32;
+constexpr int kChunkPlaces = 32 * kRunPlaces;
+
+/// One lane's part of a chunk that has landed.
+template <Element kType>
+struct ScoreRun {
+  using Row = ScoreRow<kType>;
+  static constexpr int kVectorPlaces = 16 / Row::kBytes;
+
+  ptx::SharedAddress swizzled;
+  int place;   ///< Of its first score.
+  u32 in_row;  ///< Bit i says whether score i is part of the row. The others hold anything.
+
+  [[nodiscard]] PW_INLINE u32 bits(int i) const {
+    if constexpr (Row::kBytes == 4) return ptx::load_shared<u32>(swizzled ^ (i * 4));
+    return ptx::load_shared<u16>(swizzled ^ (i * 2));
+  }
+
+  /// Calls `visit(i, bits)` for all 32.
+  template <class Visit>
+  PW_INLINE void for_each(Visit visit) const {
+    PW_UNROLL
+    for (int first = 0; first < kRunPlaces; first += kVectorPlaces) {
+      const auto words = ptx::load_shared<Vector<u32, 4>>(swizzled ^ (first * Row::kBytes));
+      PW_UNROLL
+      for (int i = 0; i < kVectorPlaces; ++i) visit(first + i, Row::bits_in(words, i));
+    }
+  }
+
+  /// Bit i says whether score i is in the row and at least `threshold`.
+  [[nodiscard]] PW_INLINE u32 at_least(float threshold) const {
+    u32 passed = 0;
+    for_each([&](int i, u32 score) {
+      if (Row::number(score) >= threshold) passed |= 1U << i;
+    });
+    return passed & in_row;
+  }
+};
+
+/// Whole warps call each member. A pass is `start`, then `finish`.
+template <Element kType, int kRingBytes>
+class RowStream {
+ public:
+  using Row = ScoreRow<kType>;
+
+  /// `rings` is a multiple of 1024, and has kRingBytes for each warp.
+  PW_INLINE RowStream(const Row& row, ptx::SharedAddress rings, int threads)
+      : row_(row), ring_(rings + (warp_index() * kRingBytes)), stride_(threads * kRunPlaces) {}
+
+  PW_INLINE void start() const {
+    PW_NO_UNROLL
+    for (int stage = 0; stage < kStages; ++stage) {
+      copy_chunk(first_place() + (stage * stride_), ring_ + (stage * kChunkBytes));
+    }
+  }
+
+  /// Calls `visit(run)` in all lanes together, for each chunk of this warp.
+  template <class Visit>
+  PW_INLINE void finish(Visit visit) const {
+    const int lane = lane_index();
+    int stage = 0;
+    PW_NO_UNROLL
+    for (int chunk = first_place(); chunk < row_.end; chunk += stride_) {
+      const ptx::SharedAddress buffer = ring_ + (stage * kChunkBytes);
+      const int place = chunk + (lane * kRunPlaces);
+      const u32 in_row = row_.has(chunk, kChunkPlaces) ? ~0U : row_.places_from(place);
+      ptx::wait_copies<kStages - 1>();
+      ptx::sync_warp();
+      visit(ScoreRun<kType>{buffer + swizzle(lane * kRunPlaces * Row::kBytes), place, in_row});
+      ptx::sync_warp();
+      copy_chunk(chunk + (kStages * stride_), buffer);
+      stage = stage + 1 == kStages ? 0 : stage + 1;
+    }
+  }
+
+  /// A whole pass, as a set of keys for KeySearch.
+  template <class Visit>
+  PW_INLINE void for_each(Visit visit) const {
+    start();
+    finish([&](const ScoreRun<kType>& run) {
+      run.for_each([&](int i, u32 bits) {
+        visit((run.in_row >> i & 1) != 0 ? OrderKey<kType>::of(bits) : kNoKey);
+      });
+    });
+  }
+
+ private:
+  static constexpr int kChunkBytes = kChunkPlaces * Row::kBytes;
+  static constexpr int kStages = kRingBytes / kChunkBytes;
+
+  static PW_INLINE u32 swizzle(u32 offset) { return offset ^ (offset >> 3 & 0x70); }
+  static PW_INLINE int first_place() { return warp_index() * kChunkPlaces; }
+
+  PW_INLINE void copy_chunk(int chunk, ptx::SharedAddress buffer) const {
+    const int lane_offset = lane_index() * 16;
+    if (row_.has(chunk, kChunkPlaces)) {
+      const u8* source = row_.address(chunk) + lane_offset;
+      PW_UNROLL
+      for (int offset = 0; offset < kChunkBytes; offset += 512) {
+        const u32 target = swizzle(lane_offset + (offset % 1024)) + (offset / 1024 * 1024);
+        ptx::copy_async(buffer + target, source + offset, true);
+      }
+    } else if (chunk < row_.end) {
+      copy_edge_chunk(chunk, buffer);
+    }
+    ptx::commit_copies();
+  }
+
+  PW_INLINE void copy_edge_chunk(int chunk, ptx::SharedAddress buffer) const {
+    PW_NO_UNROLL
+    for (int offset = lane_index() * 16; offset < kChunkBytes; offset += 512) {
+      const int place = chunk + (offset / Row::kBytes);
+      if (row_.has(place, 16 / Row::kBytes)) {
+        ptx::copy_async(buffer + swizzle(offset), row_.address(place), true);
+      } else if (place < row_.end) {
+        ptx::store_shared(buffer + swizzle(offset), row_.template load_edge<4>(place));
+      }
+    }
+  }
+
+  Row row_;
+  ptx::SharedAddress ring_;
+  int stride_;  ///< In places, between the chunks of a warp.
+};
+
+}  // namespace pagewarp

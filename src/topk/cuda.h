@@ -1,0 +1,23 @@
+// Top-k on a CUDA device.
+#pragma once
+
+#include "pagewarp/tensor.h"
+#include "runtime/device_limits.h"
+#include "runtime/kernel_source.h"
+#include "topk/kernels/problem.h"
+
+namespace pagewarp::topk {
+
+/// One kernel serves every call on scores of a type.
+struct KernelChoice {
+  Element type;
+
+  friend bool operator==(const KernelChoice&, const KernelChoice&) = default;
+};
+
+/// It needs no GPU.
+KernelSource kernel_source(KernelChoice choice, const DeviceLimits& limits);
+
+void run_on_cuda(int device_index, Element type, Problem problem, Stream stream);
+
+}  // namespace pagewarp::topk

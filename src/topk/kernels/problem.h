@@ -1,0 +1,126 @@
+// One call of top-k, as the kernel and the CPU see it once it has been checked.
+#pragma once
+
+#include "attention/kernels/batch.h"
+#include "device/types.h"
+
+namespace pagewarp::topk {
+
+constexpr int kMaxColumns = 1 << 28;
+constexpr int kMaxK = 1 << 28;
+constexpr int kMaxInt = 0x7FFFFFFF;
+
+constexpr int kMaxThreads = 512;
+constexpr int kKeysPerThread = 16;
+
+struct Config {
+  Element type;
+  int ring_bytes;  ///< Of each warp.
+
+  friend constexpr bool operator==(const Config&, const Config&) = default;
+};
+
+/// Byte offsets in the shared memory of a block. Rows that fit in its registers need `held_bytes`.
+struct SharedLayout {
+  static constexpr int kSums = 0;
+  static constexpr int kSearch = 256;
+  static constexpr int kCounters = 512;
+  static constexpr int kBins = 1024;
+
+  int threads;
+
+  [[nodiscard]] constexpr int capacity() const { return kKeysPerThread * threads; }
+  [[nodiscard]] constexpr int picks() const { return kBins + (16 * threads); }
+  [[nodiscard]] constexpr int held_bytes() const { return picks() + (2 * capacity()); }
+  [[nodiscard]] constexpr int chunks() const { return held_bytes(); }
+  [[nodiscard]] constexpr int candidates() const { return chunks() + (16 * threads); }
+  [[nodiscard]] constexpr int rings() const { return candidates() + (8 * capacity()); }
+  [[nodiscard]] constexpr int streamed_bytes(int ring_bytes) const {
+    return rings() + (threads / 32 * ring_bytes);
+  }
+};
+
+/// A matrix whose last axis has stride 1. `data` is null if it is not given.
+struct Matrix {
+  u8* data;
+  i64 stride_bytes;
+
+  template <class T>
+  [[nodiscard]] constexpr T* row(int index) const {
+    return static_cast<T*>(static_cast<void*>(data + (index * stride_bytes)));
+  }
+};
+
+/// The scores of a row that lie inside the matrix.
+struct RowSpan {
+  int column;
+  int length;
+  int first_pick;  ///< What the pick of `column` is.
+  bool was_cut;
+};
+
+/// What turns the picks of one row into its indices.
+struct RowTransform {
+  int table_row;
+  int shift;  ///< The row's start in the table, or its offset.
+};
+
+struct Problem {
+  Matrix scores;
+  Matrix indices;
+  Matrix values;
+  Matrix raw_indices;
+  Matrix pages;
+  // Each has an int for each row, or is null.
+  const int* lengths;
+  const int* starts;
+  const int* table_rows;
+  const int* shifts;
+  u32* status;
+  int rows;
+  int columns;
+  int k;
+  int page_rows;
+  int page_columns;
+  Divisor page_size;
+  int threads;  ///< Of a block: a power of two.
+  bool has_table;
+  bool wide_indices;
+  bool higher_ties;
+
+  template <class Load>
+  [[nodiscard]] constexpr RowSpan span_of(int row, Load load) const {
+    const i64 start = starts != nullptr ? load(starts + row) : 0;
+    const i64 length =
+        lengths != nullptr ? load(lengths + row) : lesser<i64>(columns - start, kMaxInt);
+    const i64 begin = greater<i64>(start, 0);
+    const i64 inside = lesser<i64>(start + length, columns) - begin;
+    if (inside <= 0) return {0, 0, 0, length > 0};
+    return {static_cast<int>(begin), static_cast<int>(inside), static_cast<int>(begin - start),
+            inside < length};
+  }
+
+  template <class Load>
+  [[nodiscard]] constexpr RowTransform transform_of(int row, Load load) const {
+    return {table_rows != nullptr ? load(table_rows + row) : row,
+            shifts != nullptr ? load(shifts + row) : 0};
+  }
+
+  /// The table's entry for a pick, or -1.
+  template <class Load>
+  [[nodiscard]] constexpr int page_of(RowTransform transform, int pick, Load load) const {
+    const i64 entry = i64{transform.shift} + page_size.quotient(pick);
+    const bool listed = static_cast<u32>(transform.table_row) < static_cast<u32>(page_rows) &&
+                        static_cast<u64>(entry) < static_cast<u64>(page_columns);
+    return listed ? load(pages.row<const int>(transform.table_row) + entry) : -1;
+  }
+
+  /// -1 if the page is negative, or the slot does not fit in `indices`.
+  [[nodiscard]] constexpr i64 slot_of(int pick, int page) const {
+    const int in_page = pick - (page_size.quotient(pick) * page_size.value);
+    const i64 slot = (i64{page} * page_size.value) + in_page;
+    return page < 0 || (!wide_indices && slot > kMaxInt) ? -1 : slot;
+  }
+};
+
+}  // namespace pagewarp::topk
