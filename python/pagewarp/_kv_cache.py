@@ -56,14 +56,14 @@ def append_kv(
     try:
         function(*values)
     except Exception as error:
-        _refuse_read_only(k_cache=k_cache, v_cache=v_cache, status=status)
+        refuse_read_only(_OPERATION, {"k_cache": k_cache, "v_cache": v_cache, "status": status})
         if _tensors.is_bool(compute_scales) and compute_scales:
-            _refuse_read_only(k_scale=k_scale, v_scale=v_scale)
+            refuse_read_only(_OPERATION, {"k_scale": k_scale, "v_scale": v_scale})
         _tensors.call_again(_OPERATION, function, _ARGUMENTS, values, error)
 
 
-def _refuse_read_only(**outputs: object) -> None:
+def refuse_read_only(operation: str, outputs: dict[str, object]) -> None:
     """The second attempt would pass a read-only NumPy array on, as it does for an input."""
     for name, value in outputs.items():
         if not getattr(getattr(value, "flags", None), "writeable", True):
-            raise ValueError(f"{_OPERATION}: {name} is read-only; it must be writable") from None
+            raise ValueError(f"{operation}: {name} is read-only; it must be writable") from None

@@ -2,17 +2,15 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <limits>
 #include <string>
 
 #include "attention/check_scale.h"
 #include "attention/row_axes.h"
 #include "core/element.h"
+#include "kv_cache/slots.h"
 
 namespace pagewarp::kv_cache {
 namespace {
-
-constexpr int kMaxSlots = std::numeric_limits<int>::max();
 
 /// The keys or the values among the arguments, with their names.
 struct SideArguments {
@@ -155,24 +153,6 @@ Side check_side(const Checker& check, const Shared& shared, const SideArguments&
           .scales = check_scales(check, shared, side)};
 }
 
-void add_slots(const Checker& check, const Shared& shared, const TensorView& slots,
-               Problem& problem) {
-  check.tensor("slots", slots, shared.device, slots.dtype, {{"tokens", shared.tokens}});
-  check.dtype("slots", slots, {DType::kInt32, DType::kInt64});
-  check.elements("slots", slots);
-  problem.slots = static_cast<const u8*>(slots.data);
-  problem.slot_stride = shared.tokens > 1 ? slots.strides[0] * dtype_bytes(slots.dtype) : 0;
-  problem.wide_slots = slots.dtype == DType::kInt64;
-}
-
-u32* check_status(const Checker& check, Device device, const TensorView& status) {
-  if (!status.given()) return nullptr;
-  status.rank == 0 ? check.tensor("status", status, device, DType::kInt32, {})
-                   : check.tensor("status", status, device, DType::kInt32, {{"elements", 1}});
-  check.elements("status", status);
-  return static_cast<u32*>(status.data);
-}
-
 }  // namespace
 
 Append check_append(const Checker& check, const AppendTensors& tensors,
@@ -189,9 +169,9 @@ Append check_append(const Checker& check, const AppendTensors& tensors,
   if (options.compute_scales) {
     check.apart("v_scale", options.v_scale.tensor, "k_scale", options.k_scale.tensor);
   }
-  add_slots(check, shared, tensors.slots, problem);
-  problem.status = check_status(check, shared.device, tensors.status);
-  problem.capacity = static_cast<int>(shared.pages * shared.page_slots);
+  problem.slots =
+      check_slots(check, shared.device,
+                  {tensors.slots, tensors.status, shared.tokens, shared.pages * shared.page_slots});
   problem.rows = static_cast<int>(shared.tokens * shared.heads);
   problem.heads = Divisor::of(static_cast<int>(shared.heads));
   problem.page_slots = Divisor::of(std::max(static_cast<int>(shared.page_slots), 1));

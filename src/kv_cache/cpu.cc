@@ -2,19 +2,16 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <cmath>
-#include <cstdint>
 #include <cstring>
 #include <span>
 
 #include "core/float_formats.h"
-#include "core/threads.h"
+#include "kv_cache/slots.h"
 
 namespace pagewarp::kv_cache {
 namespace {
 
-constexpr int kTaskRows = 256;
 constexpr auto kLoad = [](const auto* address) { return *address; };
 
 float compute_scale(Element cache_type, std::span<const float> values) {
@@ -42,25 +39,15 @@ void write_row(const Config& config, const Side& side, int dim, int token, Place
   narrow_row(config.cache_type, values.data(), dim, place.in(side.cache));
 }
 
-void append_row(const Config& config, const Problem& problem, int token, int head) {
-  const i64 slot = problem.slot_of(token, kLoad);
-  if (slot < 0) return;
-  if (slot >= problem.capacity) {
-    if (problem.status != nullptr) std::atomic_ref(*problem.status) |= attn::kBadPageId;
-    return;
-  }
-  const Place place = problem.place_of(static_cast<int>(slot), head);
-  write_row(config, problem.k, config.head_dim, token, place);
-  write_row(config, problem.v, config.value_dim, token, place);
-}
-
 }  // namespace
 
 void run_on_cpu(const Config& config, const Problem& problem) {
-  parallel_for(ceil_div(problem.rows, kTaskRows), [&](std::int64_t task) {
-    const int first = static_cast<int>(task) * kTaskRows;
-    for (int row = first; row < std::min(first + kTaskRows, problem.rows); ++row) {
-      append_row(config, problem, row / problem.heads.value, row % problem.heads.value);
+  const int heads = problem.heads.value;
+  for_each_slot(problem.slots, problem.rows / heads, heads, [&](int token, int slot) {
+    for (int head = 0; head < heads; ++head) {
+      const Place place = problem.place_of(slot, head);
+      write_row(config, problem.k, config.head_dim, token, place);
+      write_row(config, problem.v, config.value_dim, token, place);
     }
   });
 }

@@ -10,6 +10,7 @@
 #include "device/ptx/thread.cuh"
 #include "device/types.h"
 #include "kv_cache/kernels/problem.h"
+#include "kv_cache/kernels/slot_list.cuh"
 
 namespace pagewarp::kv_cache {
 
@@ -105,7 +106,7 @@ PW_KERNEL(append_kv, RowLanes::kThreads, 1, Problem) {
   ptx::let_next_kernel_start();
 
   const auto load = [](const auto* address) { return ptx::load_global(address); };
-  const i64 slot = args.slot_of(token, load);
+  const i64 slot = args.slots.of(token, load);
   const RowPart<kConfig.head_dim> key(args.k.source.row(token, head), lane);
   const RowPart<kConfig.value_dim> value(args.v.source.row(token, head), lane);
   float k_scale = 1;
@@ -115,13 +116,7 @@ PW_KERNEL(append_kv, RowLanes::kThreads, 1, Problem) {
     v_scale = fitting_scale(value.largest_magnitude(), kLargestFp8<kConfig.cache_type>);
   }
 
-  if (own_row >= args.rows || slot < 0) return;
-  if (slot >= args.capacity) {
-    if (args.status != nullptr && head == 0 && lane == 0) {
-      ptx::atomic_or_global(args.status, attn::kBadPageId);
-    }
-    return;
-  }
+  if (own_row >= args.rows || !admit(args.slots, slot, head == 0 && lane == 0)) return;
   const Place place = args.place_of(static_cast<int>(slot), head);
   if constexpr (kConfig.compute_scales) {
     if (lane == 0) {

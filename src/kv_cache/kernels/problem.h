@@ -4,6 +4,7 @@
 #include "attention/kernels/problem.h"
 #include "device/row_lanes.h"
 #include "device/types.h"
+#include "kv_cache/kernels/slot_list.h"
 
 namespace pagewarp::kv_cache {
 
@@ -53,21 +54,10 @@ struct Place {
 struct Problem {
   Side k;
   Side v;
-  const u8* slots;
-  i64 slot_stride;  ///< In bytes.
-  bool wide_slots;  ///< Whether they are int64.
-  int capacity;     ///< Slots in the cache.
-  u32* status;      ///< May be null.
-  int rows;         ///< Tokens times heads.
+  SlotList slots;
+  int rows;  ///< Tokens times heads.
   Divisor heads;
   Divisor page_slots;  ///< An unpaged cache is one page.
-
-  template <class Load>
-  [[nodiscard]] constexpr i64 slot_of(int token, Load load) const {
-    const u8* entry = slots + (token * slot_stride);
-    return wide_slots ? load(reinterpret_cast<const i64*>(entry))
-                      : load(reinterpret_cast<const int*>(entry));
-  }
 
   /// For a slot inside the cache.
   [[nodiscard]] constexpr Place place_of(int slot, int head) const {

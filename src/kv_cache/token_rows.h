@@ -1,0 +1,19 @@
+// The check of new rows that are [tokens, channels].
+#pragma once
+
+#include "attention/kernels/batch.h"
+#include "core/checks.h"
+#include "kv_cache/kernels/token_rows.h"
+
+namespace pagewarp::kv_cache {
+
+/// For a tensor whose shape has been checked.
+inline TokenRows check_token_rows(const Checker& check, const char* name, const TensorView& rows) {
+  check.range("the token count", rows.shape[0], 0, attn::kMaxQueryRows);
+  check.rows(name, rows, 16);
+  if (is_empty(rows)) return {};
+  return {static_cast<const u8*>(rows.data),
+          rows.shape[0] > 1 ? rows.strides[0] * dtype_bytes(rows.dtype) : 0};
+}
+
+}  // namespace pagewarp::kv_cache
