@@ -1,0 +1,100 @@
+#include "mla/choose.h"
+
+#include <algorithm>
+#include <limits>
+#include <optional>
+
+#include "mla/kernels/portable_shape.h"
+#include "mla/kernels/schedule_args.h"
+#include "runtime/tuning.h"
+
+namespace pagewarp::mla {
+namespace {
+
+constexpr int kHopperTileRows = 64;
+constexpr int kMaxTeamSize = 4;
+constexpr int kMaxVerifiedTokens = 8;
+
+/// Writing and merging partial results takes about 2 steps for 16 rows, and 7 for 64.
+int split_cost_for(int rows) { return kStepCost * ((5 * rows) + 16) / 48; }
+
+/// For requests of at most `request_rows`, and teams that need take no more than `team_rows`.
+Choice choose(const DeviceLimits& limits, bool sparse, int request_rows, int team_rows,
+              int max_team_size) {
+  Choice choice{.limits = limits,
+                .sparse = sparse,
+                .tile_rows = limits.hopper_kernels ? kHopperTileRows : kPortableTileRows};
+  choice.team_size = std::min({ceil_div(team_rows, choice.tile_rows), max_team_size, limits.sms});
+  const int most_teams = std::min(limits.sms / choice.team_size, kMaxTeams);
+
+  Tuning tuning;
+  choice.teams = std::clamp(tuning.take("mla", "teams").value_or(most_teams), 1, most_teams);
+  choice.variant = tuning.take("mla", "variant").value_or(0);
+  const std::optional<int> split = tuning.take("mla", "split");
+  tuning.refuse_unused();
+  choice.may_split = choice.teams > 1 && split != 0;
+  constexpr int kGainOfForcedSplit = 1 << 30;
+  choice.split_cost =
+      split ? -kGainOfForcedSplit : split_cost_for(std::min(request_rows, choice.tile_rows));
+  return choice;
+}
+
+/// Groups of `group_steps`, of which each team has `team_steps`.
+struct Shares {
+  int group_steps;
+  int team_steps;
+  i64 cost;
+};
+
+Shares cheaper(const Shares& first, const Shares& second) {
+  return second.cost < first.cost ? second : first;
+}
+
+/// A whole number of teams to a group, which may pad it with empty steps.
+Shares aligned_shares(const Choice& choice, int groups, int steps) {
+  const int team_steps = std::max(ceil_div(steps, choice.teams / groups), kLeastPieceSteps);
+  return {round_up(steps, team_steps), team_steps,
+          (i64{team_steps} * kStepCost) + kPieceCost + choice.split_cost};
+}
+
+Shares even_shares(const Choice& choice, int groups, int steps) {
+  const int team_steps = std::max(ceil_div(groups * steps, choice.teams), kLeastPieceSteps);
+  const i64 pieces = ceil_div(team_steps - 1, steps) + 1;
+  return {steps, team_steps,
+          (i64{team_steps} * kStepCost) + (pieces * kPieceCost) + choice.split_cost};
+}
+
+}  // namespace
+
+Choice choose_dense(const MlaSpec& spec, const DeviceLimits& limits) {
+  const int rows = spec.max_query_len * spec.heads;
+  // A plan for prefill also decodes, where a team wider than one token would idle.
+  return spec.max_query_len <= kMaxVerifiedTokens ? choose(limits, false, rows, rows, kMaxTeamSize)
+                                                  : choose(limits, false, rows, spec.heads, 2);
+}
+
+Choice choose_sparse(int heads, const DeviceLimits& limits) {
+  return choose(limits, true, heads, heads, kMaxTeamSize);
+}
+
+Uniform divide_uniformly(const Choice& choice, const Problem& problem) {
+  const int groups_per_token = ceil_div(problem.heads.value, choice.group_rows());
+  const int groups = problem.query_tokens * groups_per_token;
+  const int steps = ceil_div(problem.slots.width, kStepKeys);
+
+  // A group that is not split runs to the end of its keys, so it may count as one step.
+  const int team_groups = ceil_div(groups, choice.teams);
+  Shares best{1, team_groups, team_groups * ((i64{steps} * kStepCost) + kPieceCost)};
+  const bool countable = i64{groups} * steps <= std::numeric_limits<int>::max() / 2;
+  if (choice.may_split && countable && steps >= 2 * kLeastPieceSteps) {
+    if (2 * i64{groups} <= choice.teams)
+      best = cheaper(best, aligned_shares(choice, groups, steps));
+    best = cheaper(best, even_shares(choice, groups, steps));
+  }
+  return {.groups_per_token = Divisor::of(groups_per_token),
+          .group_steps = Divisor::of(best.group_steps),
+          .team_steps = best.team_steps,
+          .steps = groups * best.group_steps};
+}
+
+}  // namespace pagewarp::mla

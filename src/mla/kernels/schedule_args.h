@@ -1,0 +1,70 @@
+// The arguments of the kernels that divide a batch's work and merge its pieces.
+#pragma once
+
+#include "attention/kernels/batch.h"
+#include "attention/kernels/work.h"
+#include "device/types.h"
+#include "mla/kernels/work.h"
+
+namespace pagewarp::mla {
+
+// Costs are times, in eighths of a step.
+constexpr int kStepCost = 8;
+constexpr int kPieceCost = 2 * kStepCost;  ///< Of starting and finishing a group, or a piece of it.
+constexpr int kLeastPieceSteps = 2;
+
+constexpr int kScheduleThreads = 512;
+constexpr int kScheduleSharedBytes = 44 * 1024;
+constexpr int kMaxTeams = kScheduleThreads - 1;  ///< Each boundary has a thread.
+
+constexpr int kMergeThreads = 512;
+constexpr int kMergeBlocksPerTile = 2;
+
+/// The group that a boundary splits. Its pieces belong to consecutive teams.
+struct alignas(16) Split {
+  int pieces;  ///< 0 if the boundary lies between two groups.
+  int first_team;
+  int first_row;
+  int rows;  ///< That exist.
+  int query_start;
+  int query_end;
+
+  static constexpr Split of(const Group& group, int heads, int group_rows, int first_team,
+                            int last_team) {
+    const attn::Request& request = group.request;
+    return {.pieces = last_team - first_team + 1,
+            .first_team = first_team,
+            .first_row = group.first_row,
+            .rows = lesser((request.query_len * heads) - group.first_row, group_rows),
+            .query_start = request.query_start,
+            .query_end = request.query_start + request.query_len};
+  }
+};
+
+/// The part of the workspace that the schedule writes.
+struct ScheduleLists {
+  attn::WorkspaceHeader* header;
+  Boundary* boundaries;  ///< One more than there are teams.
+  Split* splits;         ///< Likewise.
+  Group* groups;
+  i64* starts;  ///< Scratch: the cost of all earlier groups, for each group and for their end.
+};
+
+struct ScheduleArgs {
+  attn::BatchIndex batch;
+  ScheduleLists lists;
+  u32 plan_tag;
+  bool causal;
+  bool may_split;
+  int split_cost;  ///< What a run loses if any group is split.
+  int teams;
+  Divisor heads;
+  Divisor group_rows;
+};
+
+struct MergeArgs {
+  RunArgs run;
+  const Split* splits;  ///< Null in sparse MLA.
+};
+
+}  // namespace pagewarp::mla

@@ -1,0 +1,89 @@
+// The public MLA API: check the arguments, then hand them to the device's back end.
+#include <memory>
+
+#include "mla/backend.h"
+#include "mla/checks.h"
+#include "mla/cpu.h"
+#include "mla/cuda.h"
+#include "pagewarp/mla.h"
+
+namespace pagewarp {
+namespace {
+
+bool is_cpu(Device device) { return device.kind == DeviceKind::kCpu; }
+
+WorkspaceSize workspace_size(const MlaSpec& spec) {
+  return is_cpu(spec.device) ? WorkspaceSize{} : mla::cuda_workspace_size(spec);
+}
+
+template <class State>
+State& live(const Checker& check, const std::unique_ptr<State>& state) {
+  if (!state) check.fail("the plan was moved from; use the one it was moved to");
+  return *state;
+}
+
+}  // namespace
+
+struct MlaPlan::State {
+  MlaSpec spec;
+  std::unique_ptr<mla::Backend> backend;
+  bool scheduled = false;
+};
+
+WorkspaceSize mla_workspace_size(const MlaSpec& spec) {
+  return workspace_size(mla::check_spec(Checker{"mla.workspace_size"}, spec));
+}
+
+MlaPlan::MlaPlan(const MlaSpec& spec, const TensorView& workspace)
+    : state_(std::make_unique<State>()) {
+  const Checker check{"mla.plan"};
+  const MlaSpec& checked = state_->spec = mla::check_spec(check, spec);
+  const std::size_t bytes =
+      check.workspace(workspace, spec.device, workspace_size(checked).minimum);
+  state_->backend = is_cpu(spec.device) ? mla::make_cpu_backend()
+                                        : mla::make_cuda_backend(checked, workspace.data, bytes);
+}
+
+MlaPlan::MlaPlan(MlaPlan&&) noexcept = default;
+MlaPlan& MlaPlan::operator=(MlaPlan&&) noexcept = default;
+MlaPlan::~MlaPlan() = default;
+
+void MlaPlan::schedule(const TensorView& query_indptr, const KvIndex& kv, bool causal,
+                       Stream stream) {
+  const Checker check{"mla.schedule"};
+  State& state = live(check, state_);
+  state.backend->schedule(mla::check_batch(check, state.spec, query_indptr, kv), causal, stream);
+  state.scheduled = true;
+}
+
+void MlaPlan::run(const MlaTensors& tensors, const MlaOptions& options, Stream stream) {
+  const Checker check{"mla.run"};
+  State& state = live(check, state_);
+  if (!state.scheduled) check.fail("the plan has no schedule; call schedule before run");
+  state.backend->run(mla::check_run(check, state.spec, tensors, options), stream);
+}
+
+Status MlaPlan::take_status(Stream stream) {
+  return live(Checker{"mla.take_status"}, state_).backend->take_status(stream);
+}
+
+WorkspaceSize sparse_mla_workspace_size(Device device, int heads) {
+  mla::check_device_and_heads(Checker{"sparse_mla.workspace_size"}, device, heads);
+  return is_cpu(device) ? WorkspaceSize{} : mla::cuda_sparse_workspace_size(device.index, heads);
+}
+
+void sparse_mla(const MlaTensors& tensors, const ChosenSlots& chosen, const MlaOptions& options,
+                const TensorView& workspace, Stream stream) {
+  const Checker check{"sparse_mla"};
+  const mla::SparseRun sparse = mla::check_sparse(check, tensors, chosen, options);
+  const Device device = tensors.q.device;
+  const std::size_t bytes = check.workspace(workspace, device, 0);
+  if (sparse.run.problem.query_tokens == 0) return;
+  if (is_cpu(device)) {
+    mla::run_sparse_on_cpu(sparse);
+  } else {
+    mla::run_sparse_on_cuda(device.index, sparse, workspace.data, bytes, stream);
+  }
+}
+
+}  // namespace pagewarp
