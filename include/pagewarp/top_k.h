@@ -16,7 +16,7 @@ enum class TieBreak : std::uint8_t { kLowerIndex, kHigherIndex };
 
 /// Turns pick x of row i into a slot of a paged cache. With r = `rows[i]` and s = `starts[i]`, it
 /// is `pages[r, s + x / page_size] * page_size + x % page_size`. A pick that has no entry, or a
-/// negative one, gives -1 and sets kStatusBadPageId.
+/// negative one, or whose slot does not fit in `indices`, gives -1 and sets kStatusBadPageId.
 struct SlotTable {
   TensorView pages;  ///< int32 [any, any]
   int page_size = 1;
@@ -26,7 +26,8 @@ struct SlotTable {
 
 /// Row i is the `lengths[i]` scores from column `starts[i]`, and a pick counts from that column. A
 /// length of 0 or less is empty. A row that reaches outside `scores` is cut to it, and sets
-/// kStatusBadKvLength. Last axes have stride 1.
+/// kStatusBadKvLength. Last axes have stride 1. There are at most 2^28 columns, and k is from 1 to
+/// 2^28.
 struct TopKTensors {
   TensorView scores;   ///< kFloat32, kFloat16 or kBFloat16 [rows, columns]
   TensorView lengths;  ///< Optional: int32 [rows]; to the last column if not given

@@ -7,6 +7,7 @@
 
 #include "device/order_key.h"
 #include "device/ptx/cp_async.cuh"
+#include "device/ptx/math.cuh"
 #include "device/ptx/memory.cuh"
 #include "device/ptx/thread.cuh"
 #include "device/score_row.cuh"
@@ -46,11 +47,13 @@ struct ScoreRun {
 
   /// Bit i says whether score i is in the row and at least `threshold`.
   [[nodiscard]] PW_INLINE u32 at_least(float threshold) const {
-    u32 passed = 0;
+    // Sums from 2^23 gather the bits in their low halves, which spares the slower integer pipe.
+    float halves[2] = {0x1p23F, 0x1p23F};
     for_each([&](int i, u32 score) {
-      if (Row::number(score) >= threshold) passed |= 1U << i;
+      const float passes = Row::number(score) >= threshold ? 1.0F : 0.0F;
+      halves[i / 16] = ptx::fma(passes, static_cast<float>(1 << (i % 16)), halves[i / 16]);
     });
-    return passed & in_row;
+    return ptx::permute_bytes(ptx::bits_of(halves[0]), ptx::bits_of(halves[1]), 0x5410) & in_row;
   }
 };
 
@@ -62,7 +65,10 @@ class RowStream {
 
   /// `rings` is a multiple of 1024, and has kRingBytes for each warp.
   PW_INLINE RowStream(const Row& row, ptx::SharedAddress rings, int threads)
-      : row_(row), ring_(rings + (warp_index() * kRingBytes)), stride_(threads * kRunPlaces) {}
+      : row_(row),
+        warp_(warp_index()),
+        ring_(rings + (warp_ * kRingBytes)),
+        stride_(threads * kRunPlaces) {}
 
   PW_INLINE void start() const {
     PW_NO_UNROLL
@@ -106,12 +112,12 @@ class RowStream {
   static constexpr int kStages = kRingBytes / kChunkBytes;
 
   static PW_INLINE u32 swizzle(u32 offset) { return offset ^ (offset >> 3 & 0x70); }
-  static PW_INLINE int first_place() { return warp_index() * kChunkPlaces; }
+  [[nodiscard]] PW_INLINE int first_place() const { return warp_ * kChunkPlaces; }
 
   PW_INLINE void copy_chunk(int chunk, ptx::SharedAddress buffer) const {
     const int lane_offset = lane_index() * 16;
     if (row_.has(chunk, kChunkPlaces)) {
-      const u8* source = row_.address(chunk) + lane_offset;
+      const u8* source = row_.address(chunk + (lane_offset / Row::kBytes));
       PW_UNROLL
       for (int offset = 0; offset < kChunkBytes; offset += 512) {
         const u32 target = swizzle(lane_offset + (offset % 1024)) + (offset / 1024 * 1024);
@@ -136,6 +142,7 @@ class RowStream {
   }
 
   Row row_;
+  int warp_;
   ptx::SharedAddress ring_;
   int stride_;  ///< In places, between the chunks of a warp.
 };

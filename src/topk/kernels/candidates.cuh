@@ -135,6 +135,8 @@ class Candidates {
     return {shared_ + layout_.candidates()};
   }
 
+  static PW_INLINE int chunk_of(u32 place) { return static_cast<int>(place / kChunkPlaces); }
+
   /// For each chunk, its first entry times 2^16 plus its count; later, how far its entries move.
   [[nodiscard]] PW_INLINE SharedArray<int> chunks() const { return {shared_ + layout_.chunks()}; }
   [[nodiscard]] PW_INLINE ptx::SharedAddress own_chunks() const {
@@ -149,7 +151,7 @@ class Candidates {
     const int before = sum_through_lane(own) - own;
     first = ptx::shuffle(first, 0);
     if (first + count > layout_.capacity()) return;
-    if (lane_index() == 0) chunks().set(run.place / kChunkPlaces, (first << 16) + count);
+    if (lane_index() == 0) chunks().set(chunk_of(run.place), (first << 16) + count);
     PW_NO_UNROLL
     for (int entry = first + before + own - 1; passed != 0; --entry) {
       const int i = 31 - ptx::leading_zeros(passed);
@@ -182,8 +184,7 @@ class Candidates {
       const int entry =
           first + (i * layout_.threads) < count ? first + (i * layout_.threads) : first;
       batch[i] = entries()[entry];
-      targets[i] =
-          entry + chunks()[static_cast<int>(static_cast<u32>(batch[i].place) / kChunkPlaces)];
+      targets[i] = entry + chunks()[chunk_of(batch[i].place)];
     }
     u32 highest = 0;
     PW_UNROLL

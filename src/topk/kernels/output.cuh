@@ -38,10 +38,12 @@ class Output {
     const int threads = problem_.threads;
     PW_NO_UNROLL
     for (int first = ptx::thread_index(); first < count; first += kBatch * threads) {
-      Batch batch{written_ + first, written_ + count, threads, {}};
+      Batch batch;
       PW_UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        batch.places[i] = place_of(lesser(first + (i * threads), count - 1));
+        const int number = first + (i * threads) < count ? first + (i * threads) : first;
+        batch.columns[i] = written_ + number;
+        batch.places[i] = place_of(number);
       }
       write(batch);
     }
@@ -65,20 +67,16 @@ class Output {
  private:
   static constexpr int kBatch = 4;
 
-  /// Picks whose loads are in flight together. Those from `end` on repeat the last.
+  /// Picks whose loads are in flight together. A batch that is not full repeats its first.
   struct Batch {
-    int first;
-    int end;
-    int stride;
+    int columns[kBatch];
     int places[kBatch];
 
     /// Calls `visit(i, column of the output)`.
     template <class Visit>
     PW_INLINE void for_each(Visit visit) const {
       PW_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + (i * stride) < end) visit(i, first + (i * stride));
-      }
+      for (int i = 0; i < kBatch; ++i) visit(i, columns[i]);
     }
   };
 

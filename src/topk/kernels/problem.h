@@ -23,14 +23,13 @@ struct Config {
 /// Byte offsets in the shared memory of a block. Rows that fit in its registers need `held_bytes`.
 struct SharedLayout {
   static constexpr int kSums = 0;
-  static constexpr int kSearch = 256;
-  static constexpr int kCounters = 512;
-  static constexpr int kBins = 1024;
+  static constexpr int kCounters = 256;
+  static constexpr int kSearch = 1024 - 32;
 
   int threads;
 
   [[nodiscard]] constexpr int capacity() const { return kKeysPerThread * threads; }
-  [[nodiscard]] constexpr int picks() const { return kBins + (16 * threads); }
+  [[nodiscard]] constexpr int picks() const { return 1024 + (16 * threads); }
   [[nodiscard]] constexpr int held_bytes() const { return picks() + (2 * capacity()); }
   [[nodiscard]] constexpr int chunks() const { return held_bytes(); }
   [[nodiscard]] constexpr int candidates() const { return chunks() + (16 * threads); }

@@ -25,23 +25,28 @@
 namespace pagewarp::topk {
 
 static_assert(kKeysPerThread == HeldKeys::kMaxSize);
-static_assert(SharedLayout::kSearch - SharedLayout::kSums >= BlockSums::kSharedBytes);
-static_assert(SharedLayout::kCounters - SharedLayout::kSearch >= KeySearch::kScratchBytes);
+static_assert(SharedLayout::kCounters - SharedLayout::kSums >= BlockSums::kSharedBytes);
+static_assert(SharedLayout::kSearch + KeySearch::shared_bytes(32) == SharedLayout{32}.picks());
 static_assert(kConfig.ring_bytes >= 32 * kKeysPerThread * 8, "The rings must hold the list");
 
 /// Selects from a row of more than k scores.
 class Selection {
  public:
-  PW_INLINE Selection(const Problem& problem, const Row& row, BlockSums& sums, KeySearch& search,
-                      Output& output)
-      : problem_(problem), row_(row), sums_(sums), search_(search), output_(output) {}
+  PW_INLINE Selection(const Problem& problem, const Row& row, ptx::SharedAddress shared,
+                      BlockSums& sums, KeySearch& search, Output& output)
+      : problem_(problem),
+        row_(row),
+        shared_(shared),
+        sums_(sums),
+        search_(search),
+        output_(output) {}
 
   PW_INLINE void run() {
     if (row_.end <= layout().capacity()) {
       from_registers();
       return;
     }
-    const Stream stream(row_, ptx::shared_base() + layout().rings(), problem_.threads);
+    const Stream stream(row_, shared_ + layout().rings(), problem_.threads);
     if (!from_candidates(stream)) from_memory(stream);
   }
 
@@ -50,7 +55,7 @@ class Selection {
 
   template <class PlaceOf>
   PW_INLINE void write(Picker& picker, const HeldKeys& held, PlaceOf place_of_entry) {
-    const SharedArray<u16> entries{ptx::shared_base() + layout().picks()};
+    const SharedArray<u16> entries{shared_ + layout().picks()};
     const int count = picker.list(held, sums_, entries);
     output_.append(count, [&](int i) { return place_of_entry(entries[i]); });
   }
@@ -67,7 +72,7 @@ class Selection {
     if (!sample.is_promising() || !Candidates::can_list(row_, layout())) return false;
     sample.load(row_, problem_.threads);
     stream.start();
-    const Candidates candidates(ptx::shared_base(), layout());
+    const Candidates candidates(shared_, layout());
     const u32 threshold = sample.threshold(search_);
     const int count = candidates.collect(stream, threshold);
     if (count < problem_.k || count > layout().capacity()) return false;
@@ -90,6 +95,7 @@ class Selection {
 
   const Problem& problem_;
   Row row_;
+  ptx::SharedAddress shared_;
   BlockSums& sums_;
   KeySearch& search_;
   Output& output_;
@@ -98,7 +104,7 @@ class Selection {
 PW_KERNEL(top_k, kMaxThreads, 2, Problem) {
   const ptx::SharedAddress shared = ptx::shared_base();
   BlockSums sums(shared + SharedLayout::kSums, args.threads);
-  KeySearch search(shared + SharedLayout::kSearch, shared + SharedLayout::kBins, sums);
+  KeySearch search(shared + SharedLayout::kSearch, sums);
   ptx::sync_block();
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
@@ -111,7 +117,7 @@ PW_KERNEL(top_k, kMaxThreads, 2, Problem) {
       Row::at(args.scores.row<const u8>(index) + (i64{span.column} * Row::kBytes), span.length);
   Output output(args, row, span.first_pick, transform);
   if (span.length > args.k) {
-    Selection(args, row, sums, search, output).run();
+    Selection(args, row, shared, sums, search, output).run();
   } else {
     output.append(span.length, [&](int i) { return row.first + i; });
     output.pad();
