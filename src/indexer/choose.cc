@@ -1,0 +1,76 @@
+#include "indexer/choose.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "runtime/tuning.h"
+
+namespace pagewarp::indexer {
+namespace {
+
+constexpr int kWarpgroupsPerSm = 3;
+constexpr int kMinStages = 2;
+constexpr int kReservedSharedBytes = 1024;
+
+/// With no schedule, shares differ in cost. Up to this many, each has the whole GPU in turn.
+constexpr int kMaxWaves = 8;
+
+bool fits(const Config& config, const DeviceLimits& limits) {
+  return config.shared_bytes() <= limits.shared_bytes_per_block &&
+         (config.shared_bytes() + kReservedSharedBytes) * config.blocks_per_sm <=
+             limits.shared_bytes_per_sm;
+}
+
+/// Small blocks cover each other's gaps between pieces. One large block holds the queries only
+/// once. Failing both, there are fewer warpgroups, and then fewer tokens in a pass.
+Config arrange(Config config, const DeviceLimits& limits) {
+  for (;; config.tokens /= 2) {
+    for (int total = kWarpgroupsPerSm; total >= (config.tokens == 1 ? 1 : 2); --total) {
+      for (const int blocks : {total, 1}) {
+        config.blocks_per_sm = blocks;
+        config.warpgroups = total / blocks;
+        if (fits(config, limits)) return config;
+      }
+    }
+    if (config.tokens == 1) return config;
+  }
+}
+
+}  // namespace
+
+Config choose_config(Form form, int tokens, const DeviceLimits& limits) {
+  Config config = arrange({.form = form,
+                           .hopper = limits.hopper_kernels,
+                           .tokens = static_cast<int>(std::bit_ceil(static_cast<unsigned>(tokens))),
+                           .warpgroups = 1,
+                           .stages = kMinStages,
+                           .blocks_per_sm = 1},
+                          limits);
+  const int most_stages = form.fp4 ? 4 : 3;
+  for (Config deeper = config; ++deeper.stages <= most_stages && fits(deeper, limits);) {
+    config = deeper;
+  }
+  Tuning tuning;
+  config.warpgroups = tuning.take("indexer", "warpgroups").value_or(config.warpgroups);
+  config.stages = tuning.take("indexer", "stages").value_or(config.stages);
+  config.blocks_per_sm = tuning.take("indexer", "blocks_per_sm").value_or(config.blocks_per_sm);
+  return config;
+}
+
+LogitsArgs divide_work(const Problem& problem, const Config& config, const DeviceLimits& limits) {
+  const int resident = Tuning().take("indexer", "grid").value_or(limits.sms * config.blocks_per_sm);
+  const int batches = ceil_div(problem.rows.groups, config.threads());
+  LogitsArgs args{.problem = problem, .share_groups = 0, .share_blocks = 0};
+  // Blocks that can read every length at once divide the work better than a schedule does.
+  if (problem.schedule != nullptr && batches > 1) {
+    args.share_blocks = std::max(resident / problem.shares, 1);
+    return args;
+  }
+  args.problem.schedule = nullptr;
+  args.problem.shares = batches;
+  args.share_groups = ceil_div(problem.rows.groups, batches);
+  args.share_blocks = ceil_div(resident * std::min(batches, kMaxWaves), batches);
+  return args;
+}
+
+}  // namespace pagewarp::indexer

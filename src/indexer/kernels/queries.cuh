@@ -1,0 +1,104 @@
+// The query rows that a block holds in shared memory, as the B operand of its products.
+#pragma once
+
+#include "device/block_scan.cuh"
+#include "device/convert.cuh"
+#include "device/ptx/cp_async.cuh"
+#include "device/ptx/memory.cuh"
+#include "device/ptx/thread.cuh"
+#include "device/tile.cuh"
+#include "device/types.h"
+#include "device/warp.cuh"
+#include "indexer/kernels/problem.h"
+#include "indexer/kernels/widen_fp4.cuh"
+
+namespace pagewarp::indexer {
+
+inline constexpr int kHeads = kConfig.form.heads;
+inline constexpr bool kFp4 = kConfig.form.fp4;
+inline constexpr int kThreads = kConfig.threads();
+
+using QueryTile = Tile<kHeads, kConfig.query_bytes()>;
+
+PW_INLINE QueryTile query_tile(int token) {
+  return {ptx::shared_base() + (token * QueryTile::kBytes)};
+}
+
+PW_INLINE SharedArray<Span> row_spans() { return {ptx::shared_base() + kConfig.spans_at()}; }
+
+/// Of each 16 heads, a lane needs the weights of two adjacent ones and of the two that are 8 later.
+/// Those four lie together.
+PW_INLINE ptx::SharedAddress weight_address(int token, int head) {
+  const int place = (head & ~15) | ((head & 6) << 1) | ((head & 8) >> 2) | (head & 1);
+  return ptx::shared_base() + kConfig.weights_at() + (((token * kHeads) + place) * 4);
+}
+
+/// Calls `place(token, head, chunk)` for each 16 bytes of the stored queries, a warp at a time.
+template <class Place>
+PW_INLINE void for_each_query_chunk(int tokens, Place place) {
+  constexpr int kChunks = data_bytes(kFp4) / 16;
+  constexpr int kRounds = ceil_div(kConfig.tokens * kHeads * kChunks, kThreads);
+  PW_UNROLL
+  for (int round = 0; round < kRounds; ++round) {
+    const u32 index = (round * kThreads) + ptx::thread_index();
+    const int token = static_cast<int>(index / (kHeads * kChunks));
+    if (token < tokens) place(round, token, (index / kChunks) % kHeads, index % kChunks);
+  }
+}
+
+/// Widened channels are stored in the order in which KeyFragments holds those of a key.
+PW_INLINE void store_widened(QueryTile tile, int head, int chunk, Vector<u32, 4> stored,
+                             u32 scale_word) {
+  if constexpr (kFp4) {
+    u32 pairs[1][kBlockPairs];
+    widen_fp4<1>({stored}, {(scale_word >> (8 * chunk)) & 255}, pairs);
+    PW_UNROLL
+    for (int i = 0; i < kBlockPairs; ++i) {
+      ptx::store_shared(tile.chunk(head, i) + (4 * chunk), pairs[0][i]);
+    }
+  } else {
+    Vector<u32, 4> low;
+    Vector<u32, 4> high;
+    PW_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      low.at[i] = widen_pair<Element::kE4M3, Element::kF16, 0>(stored.at[i]);
+      high.at[i] = widen_pair<Element::kE4M3, Element::kF16, 1>(stored.at[i]);
+    }
+    ptx::store_shared(tile.chunk(head, 2 * chunk), low);
+    ptx::store_shared(tile.chunk(head, (2 * chunk) + 1), high);
+  }
+}
+
+PW_INLINE void widen_queries(const Problem& problem, int first_row, int tokens) {
+  constexpr int kRounds = ceil_div(kConfig.tokens * kHeads * data_bytes(kFp4) / 16, kThreads);
+  Vector<u32, 4> stored[kRounds]{};
+  u32 scales[kRounds]{};
+  for_each_query_chunk(tokens, [&](int round, int token, int head, int chunk) {
+    const u8* row = problem.q.at(first_row + token, head);
+    stored[round] = ptx::load_global(reinterpret_cast<const Vector<u32, 4>*>(row) + chunk);
+    if (kFp4) scales[round] = ptx::load_global(problem.q_scales.at(first_row + token, head));
+  });
+  for_each_query_chunk(tokens, [&](int round, int token, int head, int chunk) {
+    store_widened(query_tile(token), head, chunk, stored[round], scales[round]);
+  });
+}
+
+/// The whole block calls it. It closes one group of copies, after which the queries are there.
+PW_INLINE void start_queries(const Problem& problem, int first_row, int tokens) {
+  if constexpr (kConfig.widens()) {
+    widen_queries(problem, first_row, tokens);
+  } else {
+    for_each_query_chunk(tokens, [&](int /*round*/, int token, int head, int chunk) {
+      ptx::copy_async(query_tile(token).chunk(head, chunk),
+                      problem.q.at(first_row + token, head) + (16 * chunk), true);
+    });
+  }
+  PW_NO_UNROLL
+  for (int i = ptx::thread_index(); i < tokens * kHeads; i += kThreads) {
+    ptx::copy_async_word(weight_address(i / kHeads, i % kHeads),
+                         problem.weights.at(first_row + (i / kHeads), i % kHeads), true);
+  }
+  ptx::commit_copies();
+}
+
+}  // namespace pagewarp::indexer
