@@ -60,16 +60,20 @@ Config choose_config(Form form, int tokens, const DeviceLimits& limits) {
 LogitsArgs divide_work(const Problem& problem, const Config& config, const DeviceLimits& limits) {
   const int resident = Tuning().take("indexer", "grid").value_or(limits.sms * config.blocks_per_sm);
   const int batches = ceil_div(problem.rows.groups, config.threads());
-  LogitsArgs args{.problem = problem, .share_groups = 0, .share_blocks = 0};
+  LogitsArgs args{};
+  args.problem = problem;
+  int blocks = 0;
   // Blocks that can read every length at once divide the work better than a schedule does.
   if (problem.schedule != nullptr && batches > 1) {
-    args.share_blocks = std::max(resident / problem.shares, 1);
-    return args;
+    blocks = std::max(resident / problem.shares, 1);
+  } else {
+    args.problem.schedule = nullptr;
+    args.problem.shares = batches;
+    args.share_groups = ceil_div(problem.rows.groups, batches);
+    blocks = ceil_div(resident * std::min(batches, kMaxWaves), batches);
   }
-  args.problem.schedule = nullptr;
-  args.problem.shares = batches;
-  args.share_groups = ceil_div(problem.rows.groups, batches);
-  args.share_blocks = ceil_div(resident * std::min(batches, kMaxWaves), batches);
+  args.share_blocks = Divisor::of(blocks);
+  args.stretch = ceil_div(1U << 31, static_cast<u32>(blocks));
   return args;
 }
 

@@ -38,7 +38,8 @@ void run_on_cuda(int device_index, Form form, const Problem& problem, Stream str
   const DeviceLimits limits = apply_kernel_set(device.limits());
   const Config config = choose_config(form, problem.rows.tokens, limits);
   const LogitsArgs args = divide_work(problem, config, limits);
-  device.launch(kernel_for(device, config), args.problem.shares * args.share_blocks, &args, stream);
+  device.launch(kernel_for(device, config), args.problem.shares * args.share_blocks.value, &args,
+                stream);
 }
 
 void run_on_cuda(int device_index, const ScheduleProblem& problem, Stream stream) {

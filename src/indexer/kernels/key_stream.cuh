@@ -106,7 +106,6 @@ class KeyStream {
 
  private:
   using KeyTile = Tile<kWarpKeys, kChannels>;
-  static constexpr int kRowChunks = data_bytes(kFp4) / 16;
   static constexpr int kCopyRows = 32 / kRowChunks;  ///< The keys that one instruction copies.
 
   [[nodiscard]] PW_INLINE ptx::SharedAddress data() const {

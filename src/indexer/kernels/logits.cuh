@@ -78,76 +78,96 @@ struct Share {
 };
 
 /// The first and the last boundary are fixed, so the shares cover everything whatever lies between.
-PW_INLINE Boundary find_boundary(const LogitsArgs& args, int index) {
+PW_INLINE Share find_share(const LogitsArgs& args, int index) {
   const Problem& problem = args.problem;
   const int groups = problem.rows.groups;
-  if (problem.schedule == nullptr) return {lesser(index * args.share_groups, groups), 0};
-  const Boundary given = ptx::load_global(problem.schedule + index);
-  if (index == 0) return {0, 0};
-  if (index == problem.shares) return {groups, 0};
-  return {clamp(given.group, 0, groups), clamp(given.step, 0, kMaxSteps)};
+  if (problem.schedule == nullptr) {
+    return {{index * args.share_groups, 0}, {lesser((index + 1) * args.share_groups, groups), 0}};
+  }
+  const auto bounded = [&](Boundary given) {
+    return Boundary{clamp(given.group, 0, groups), clamp(given.step, 0, kMaxSteps)};
+  };
+  const int inner = problem.shares - 1;
+  const Boundary begin = bounded(ptx::load_global(problem.schedule + index));
+  const Boundary end = bounded(ptx::load_global(problem.schedule + index + 1));
+  const int past_first = lesser(index, 1);  // A product, as a branch would put off the second load.
+  return {{begin.group * past_first, begin.step * past_first},
+          {greater(end.group, index == inner ? groups : 0), end.step}};
 }
 
-/// A block's stretch of its share, in units of 2^-32.
+PW_INLINE int cost_of_keys(Span keys) {
+  return cost_of(ceil_div(keys.end - keys.begin, kStepKeys));
+}
+
+/// A block's stretch of its share, in units of 2^-31.
 struct Stretch {
-  u64 begin;
-  u64 end;
+  u32 begin;
+  u32 end;
 
-  static PW_INLINE Stretch of(int block, int blocks) {
-    const u64 unit = u64{~0U / static_cast<u32>(blocks)} + 1;
-    return {block * unit, lesser((block + 1) * unit, u64{1} << 32)};
-  }
-
-  /// Each thread gives the keys of one group, and gets the block's piece of them.
-  [[nodiscard]] PW_INLINE Span cut(Span keys, BlockScan<kThreads>& scan) const {
-    const int own = cost_of(ceil_div(keys.end - keys.begin, kStepKeys));
-    const Prefix<int> cost = scan.sum(own);
-    const auto key_at = [&](u64 fraction) {
-      const int spent = static_cast<int>((fraction * cost.total) >> 32) - cost.before;
-      return lesser(keys.begin + (steps_after(lesser(spent, own)) * kStepKeys), keys.end);
+  /// The block's piece of a group's keys, given the cost of the groups before it and of all.
+  [[nodiscard]] PW_INLINE Span cut(Span keys, Prefix<int> cost) const {
+    const auto key_at = [&](u32 fraction) {
+      const int reached = static_cast<int>((u64{fraction} * static_cast<u32>(cost.total)) >> 31);
+      const int steps = steps_after(lesser(reached - cost.before, cost_of_keys(keys)));
+      return lesser(keys.begin + (steps * kStepKeys), keys.end);
     };
     return {key_at(begin), key_at(end)};
   }
 };
 
-/// Runs the pieces of the `count` groups from `first_group`.
-PW_INLINE void run_pieces(const Problem& problem, SharedArray<Span> pieces, int first_group,
-                          int count) {
+PW_INLINE SharedArray<Span> pieces() { return {ptx::shared_base() + kConfig.pieces_at()}; }
+
+/// The first piece from `from` on that is not empty, or else `count` or more.
+PW_INLINE int find_piece(int from, int count) {
   PW_NO_UNROLL
-  for (int i = 0; i < count;) {
-    const int found =
-        ptx::first_lane(i + lane_index() < count && !pieces[i + lane_index()].empty());
-    if (found < 0) {
-      i += 32;
-      continue;
-    }
-    i += found;
-    const Span piece{ptx::shuffle(pieces[i].begin, 0), ptx::shuffle(pieces[i].end, 0)};
-    const int group = first_group + i++;
+  for (; from < count; from += 32) {
+    const int own = from + lane_index();
+    const int found = ptx::first_lane(own < count && !pieces()[own].empty());
+    if (found >= 0) return from + found;
+  }
+  return from;
+}
+
+/// Runs the block's pieces of the `count` groups from `first`, which are at most one a thread. A
+/// lone group needs no scan, and so starts sooner.
+PW_INLINE void run_groups(const Problem& problem, const Share& share, Stretch stretch, int first,
+                          int count, BlockScan<kThreads>& scan) {
+  const bool alone = count == 1;
+  const Span keys = share.keys_of(problem.rows, first + (alone ? 0 : ptx::thread_index()));
+  const int cost = cost_of_keys(keys);
+  Span piece = stretch.cut(keys, alone ? Prefix<int>{0, cost} : scan.sum(cost));
+  int i = piece.empty() ? 1 : 0;
+  if (!alone) {
+    pieces().set(ptx::thread_index(), piece);
+    ptx::sync_block();
+    i = find_piece(0, count);
+  }
+  PW_NO_UNROLL
+  for (i = ptx::shuffle(i, 0); i < count; i = find_piece(i + 1, count)) {
+    if (!alone) piece = pieces()[i];
+    piece = {ptx::shuffle(piece.begin, 0), ptx::shuffle(piece.end, 0)};
     PW_NO_UNROLL
-    for (int token = 0; token < problem.rows.tokens_of(group); token += kConfig.tokens) {
-      run_pass(problem, group, token, piece);
+    for (int token = 0; token < problem.rows.tokens_of(first + i); token += kConfig.tokens) {
+      run_pass(problem, first + i, token, piece);
     }
   }
 }
 
 PW_KERNEL(indexer_logits, kThreads, kConfig.blocks_per_sm, LogitsArgs) {
   const Problem& problem = args.problem;
-  const int share_index = ptx::block_index() / args.share_blocks;
-  const Stretch stretch = Stretch::of(ptx::block_index() % args.share_blocks, args.share_blocks);
+  const int share_index = args.share_blocks.quotient(ptx::block_index());
+  const u32 place = ptx::block_index() - (share_index * args.share_blocks.value);
+  const u32 begin = place * args.stretch;
+  const Stretch stretch{begin, lesser(begin + args.stretch, 1U << 31)};
   BlockScan<kThreads> scan(ptx::shared_base() + kConfig.scan_at());
-  const SharedArray<Span> pieces{ptx::shared_base() + kConfig.pieces_at()};
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
 
-  const Share share{find_boundary(args, share_index), find_boundary(args, share_index + 1)};
-  const int end_group = lesser(share.end.group + (share.end.step > 0 ? 1 : 0), problem.rows.groups);
+  const Share share = find_share(args, share_index);
+  const int end = lesser(share.end.group + lesser(share.end.step, 1), problem.rows.groups);
   PW_NO_UNROLL
-  for (int first = share.begin.group; first < end_group; first += kThreads) {
-    const Span keys = share.keys_of(problem.rows, first + ptx::thread_index());
-    pieces.set(ptx::thread_index(), stretch.cut(keys, scan));
-    ptx::sync_block();
-    run_pieces(problem, pieces, first, lesser(kThreads, end_group - first));
+  for (int first = share.begin.group; first < end; first += kThreads) {
+    run_groups(problem, share, stretch, first, lesser(kThreads, end - first), scan);
   }
   if (problem.status != nullptr || problem.notes.lengths != nullptr) note_rows(problem);
   if (problem.fill) fill_rows(problem);

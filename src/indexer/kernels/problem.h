@@ -112,7 +112,8 @@ struct Problem {
 struct LogitsArgs {
   Problem problem;
   int share_groups;  ///< With no schedule, each share is this many whole groups.
-  int share_blocks;
+  Divisor share_blocks;
+  u32 stretch;  ///< A block's part of its share, in units of 2^-31, rounded up.
 };
 
 }  // namespace pagewarp::indexer

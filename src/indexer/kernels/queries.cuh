@@ -33,16 +33,22 @@ PW_INLINE ptx::SharedAddress weight_address(int token, int head) {
   return ptx::shared_base() + kConfig.weights_at() + (((token * kHeads) + place) * 4);
 }
 
-/// Calls `place(token, head, chunk)` for each 16 bytes of the stored queries, a warp at a time.
+inline constexpr int kRowChunks = data_bytes(kFp4) / 16;
+inline constexpr int kTokenChunks = kHeads * kRowChunks;
+
+/// The most chunks that a thread loads at once.
+inline constexpr int kRounds = lesser(ceil_div(kConfig.tokens * kTokenChunks, kThreads), 4);
+
+/// Calls `place(round, token, head, chunk)` for 16-byte chunks of the stored queries from `first`
+/// on, a whole warp at a time.
 template <class Place>
-PW_INLINE void for_each_query_chunk(int tokens, Place place) {
-  constexpr int kChunks = data_bytes(kFp4) / 16;
-  constexpr int kRounds = ceil_div(kConfig.tokens * kHeads * kChunks, kThreads);
+PW_INLINE void for_each_round(u32 first, int tokens, Place place) {
+  const u32 thread = static_cast<u32>(ptx::thread_index()) % kThreads;  // Tells the compiler.
   PW_UNROLL
   for (int round = 0; round < kRounds; ++round) {
-    const u32 index = (round * kThreads) + ptx::thread_index();
-    const int token = static_cast<int>(index / (kHeads * kChunks));
-    if (token < tokens) place(round, token, (index / kChunks) % kHeads, index % kChunks);
+    const u32 index = first + (round * kThreads) + thread;
+    const int token = static_cast<int>(index / kTokenChunks);
+    if (token < tokens) place(round, token, (index / kRowChunks) % kHeads, index % kRowChunks);
   }
 }
 
@@ -69,29 +75,31 @@ PW_INLINE void store_widened(QueryTile tile, int head, int chunk, Vector<u32, 4>
   }
 }
 
-PW_INLINE void widen_queries(const Problem& problem, int first_row, int tokens) {
-  constexpr int kRounds = ceil_div(kConfig.tokens * kHeads * data_bytes(kFp4) / 16, kThreads);
+PW_INLINE void widen_queries(const Problem& problem, int first_row, u32 first, int tokens) {
   Vector<u32, 4> stored[kRounds]{};
   u32 scales[kRounds]{};
-  for_each_query_chunk(tokens, [&](int round, int token, int head, int chunk) {
+  for_each_round(first, tokens, [&](int round, int token, int head, int chunk) {
     const u8* row = problem.q.at(first_row + token, head);
     stored[round] = ptx::load_global(reinterpret_cast<const Vector<u32, 4>*>(row) + chunk);
     if (kFp4) scales[round] = ptx::load_global(problem.q_scales.at(first_row + token, head));
   });
-  for_each_query_chunk(tokens, [&](int round, int token, int head, int chunk) {
+  for_each_round(first, tokens, [&](int round, int token, int head, int chunk) {
     store_widened(query_tile(token), head, chunk, stored[round], scales[round]);
   });
 }
 
 /// The whole block calls it. It closes one group of copies, after which the queries are there.
 PW_INLINE void start_queries(const Problem& problem, int first_row, int tokens) {
-  if constexpr (kConfig.widens()) {
-    widen_queries(problem, first_row, tokens);
-  } else {
-    for_each_query_chunk(tokens, [&](int /*round*/, int token, int head, int chunk) {
-      ptx::copy_async(query_tile(token).chunk(head, chunk),
-                      problem.q.at(first_row + token, head) + (16 * chunk), true);
-    });
+  PW_NO_UNROLL
+  for (int first = 0; first < tokens * kTokenChunks; first += kRounds * kThreads) {
+    if constexpr (kConfig.widens()) {
+      widen_queries(problem, first_row, first, tokens);
+    } else {
+      for_each_round(first, tokens, [&](int /*round*/, int token, int head, int chunk) {
+        ptx::copy_async(query_tile(token).chunk(head, chunk),
+                        problem.q.at(first_row + token, head) + (16 * chunk), true);
+      });
+    }
   }
   PW_NO_UNROLL
   for (int i = ptx::thread_index(); i < tokens * kHeads; i += kThreads) {
