@@ -1,0 +1,41 @@
+// MLA on Hopper, dense and sparse, for every cache format.
+//
+// A stage holds 64 cache rows, which serve as keys and as values. One warpgroup keeps the tile's
+// queries in registers, multiplies them by the keys and runs the softmax. Two more keep the
+// output's sums in theirs. That leaves shared memory for three stages, and no registers for a
+// loading warpgroup, so the value warps, which are otherwise idle, refill each stage.
+//
+// The stages see one sequence of loads: a task's queries, its steps, the next task's queries, and
+// so on. The next task's first loads are therefore under way while this one ends.
+#pragma once
+
+#include "device/ptx/mbarrier.cuh"
+#include "device/ptx/thread.cuh"
+#include "device/warp.cuh"
+#include "mla/kernels/hopper_memory.cuh"
+#include "mla/kernels/hopper_scores.cuh"
+#include "mla/kernels/hopper_values.cuh"
+#include "mla/kernels/work.h"
+
+namespace pagewarp::mla {
+
+PW_KERNEL(mla_hopper, (kScoreWarps + kValueWarps) * 32, 1, RunArgs) {
+  if (ptx::thread_index() == 0) {
+    Stage::initialize();
+    ptx::fence_mbarrier_init();
+  }
+  ptx::sync_block();
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
+
+  const int warpgroup = warp_index() / 4;
+  if (warpgroup == 0) {
+    ptx::grow_registers<184>();
+    run_score_warps(args);
+  } else {
+    ptx::shrink_registers<160>();
+    run_value_warps(args, warpgroup - 1);
+  }
+}
+
+}  // namespace pagewarp::mla

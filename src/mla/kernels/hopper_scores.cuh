@@ -1,0 +1,168 @@
+// The score warpgroup: from a stage's keys to its weights.
+#pragma once
+
+#include "device/ptx/mbarrier.cuh"
+#include "device/ptx/memory.cuh"
+#include "device/ptx/mma.cuh"
+#include "device/ptx/thread.cuh"
+#include "device/ptx/wgmma.cuh"
+#include "device/softmax.cuh"
+#include "device/types.h"
+#include "device/warp.cuh"
+#include "mla/kernels/hopper_memory.cuh"
+#include "mla/kernels/problem.h"
+#include "mla/kernels/task.cuh"
+#include "mla/kernels/work.h"
+
+namespace pagewarp::mla {
+
+constexpr int kLatentSteps = kLatentDim / 16;
+constexpr int kScoreCount = kStepKeys / 2;
+using Softmax = OnlineSoftmax<kConfig.type, kScoreCount>;
+
+/// wgmma cannot name a thread's first 24 registers, so 184 hold the scores and this many operands.
+constexpr int kHeldSteps = kLatentSteps - 1;
+using QueryOperands = u32[kHeldSteps][4];
+
+/// Where this lane points for the first A operand of its warp's rows.
+template <class Rows>
+PW_INLINE ptx::SharedAddress operand_address(Rows panel) {
+  return panel.chunk(((ptx::thread_index() & 96) >> 1) + (lane_index() & 15), lane_index() >> 4);
+}
+
+/// Moves the queries out of their stage.
+PW_INLINE void take_queries(Stage stage, QueryOperands& queries) {
+  const ptx::SharedAddress from = operand_address(stage.tile());
+  PW_UNROLL
+  for (int step = 0; step < kRopeDim / 16; ++step) {
+    u32 operand[4];
+    ptx::load_matrices(operand, StageTile::moved(from, 0, kRopeChunk + (2 * step)));
+    ptx::store_matrices(Panel::moved(operand_address(Stage::query_rope()), 0, 2 * step), operand);
+  }
+  u32 tail[4];
+  ptx::load_matrices(tail, StageTile::moved(from, 0, 2 * kHeldSteps));
+  ptx::store_matrices(operand_address(Stage::query_tail()), tail);
+  PW_UNROLL
+  for (int step = 0; step < kHeldSteps; ++step) {
+    ptx::load_matrices(queries[step], StageTile::moved(from, 0, 2 * step));
+  }
+  ptx::fence_async_proxy();
+  ptx::sync_named(kScoreBarrier, kScoreWarps * 32);
+}
+
+PW_INLINE void start_scores(Stage stage, const QueryOperands& queries, Softmax::Scores& scores) {
+  const StageTile keys = stage.tile();
+  ptx::wgmma_fence();
+  PW_UNROLL
+  for (int step = 0; step < kRopeDim / 16; ++step) {
+    ptx::wgmma<kConfig.type, false>(scores, Stage::query_rope().descriptor(step),
+                                    keys.descriptor(kLatentSteps + step), step > 0);
+  }
+  ptx::wgmma<kConfig.type, false>(scores, Stage::query_tail().descriptor(),
+                                  keys.descriptor(kHeldSteps), true);
+  PW_UNROLL
+  for (int step = 0; step < kHeldSteps; ++step) {
+    ptx::wgmma<kConfig.type, false>(scores, queries[step], keys.descriptor(step), true);
+  }
+  ptx::wgmma_commit();
+}
+
+PW_INLINE void hide_keys(const Problem& problem, Stage stage, Softmax::Scores& scores) {
+  if constexpr (kConfig.sparse) {
+    const auto bits = ptx::load_shared<Vector<u32, 2>>(stage.key_bits());
+    if ((bits.at[0] & bits.at[1]) == ~0U) return;
+    PW_UNROLL
+    for (int i = 0; i < kScoreCount; ++i) {
+      const u32 mine = bits.at[column_of(i) / 32] >> (2 * lane_in_quad());
+      if ((mine & (1U << (column_of(i) % 32))) == 0) scores[i] = minus_infinity();
+    }
+  } else {
+    const Load load = stage.load();
+    const int first_key = load.step * kStepKeys;
+    if (first_key + kStepKeys <= load.task.first_limit) return;
+    PW_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int visible =
+          load.task.limit_of(problem, fragment_row(half)) - first_key - (2 * lane_in_quad());
+      PW_UNROLL
+      for (int i = 0; i < kScoreCount; ++i) {
+        if (half_of(i) == half && column_of(i) >= visible) scores[i] = minus_infinity();
+      }
+    }
+  }
+}
+
+/// Leaves the weights of load number `index` in its stage.
+PW_INLINE void weigh(int index, bool is_first, Softmax& softmax, Softmax::Scores& scores,
+                     float scale) {
+  const Stage stage(index);
+  Softmax::Weights weights;
+  const Rescale rescale = softmax.step(scores, {scale, scale}, weights);
+  const bool rescales = rescale.needed && !is_first;
+  if (lane_index() == 0) ptx::store_shared(stage.rescale_flag(), static_cast<u8>(rescales));
+  if (rescales) {
+    Stage(index - 1).wait_until_used();
+    if (lane_in_quad() == 0) {
+      ptx::store_shared(Stage::rescale_factors(),
+                        RowFactors{{rescale.factor[0], rescale.factor[1]}});
+    }
+  }
+  ptx::sync_named(kScoreBarrier, kScoreWarps * 32);  // Every warp has read the rotary channels.
+  PW_UNROLL
+  for (int step = 0; step < kStepKeys / 16; ++step) {
+    ptx::store_matrices(Panel::moved(operand_address(stage.last_panel()), 0, 2 * step),
+                        weights[step]);
+  }
+  ptx::fence_async_proxy();
+  ptx::sync_warp();
+}
+
+PW_INLINE void finish_rows(const RunArgs& args, int index, const Softmax& softmax, float scale) {
+  const Task task = Stage(index).load().task;
+  Stage(index - 1).wait_until_used();
+  PW_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const RowTotal total = softmax.total(half, scale);
+    if (lane_in_quad() == 0 && fragment_row(half) < task.rows) {
+      ptx::store_shared(Stage::final_factors() + (4 * half),
+                        finish_row(args, task, fragment_row(half), total, true));
+    }
+  }
+  ptx::sync_warp();
+}
+
+PW_INLINE void run_score_warps(const RunArgs& args) {
+  const float scale = ptx::shuffle(score_scale(args.problem), 0);
+  PW_NO_UNROLL
+  for (int index = 0;;) {
+    Stage(index).wait_until_full();
+    const Load first = Stage(index).load();
+    const int steps = ptx::shuffle(first.is_end() ? 0 : first.task.end_step - 1 - first.step, 0);
+    if (steps == 0) return;
+    QueryOperands queries;
+    take_queries(Stage(index), queries);
+
+    Softmax softmax;
+    const int last = index + steps;
+    PW_NO_UNROLL
+    while (index < last) {
+      const Stage previous(index);
+      const Stage stage(++index);
+      Softmax::Scores scores;
+      if constexpr ((kConfig.variant & 1) != 0) previous.hand_over();
+      stage.wait_until_full();
+      if constexpr (!kWidens) ptx::fence_async_proxy();
+      start_scores(stage, queries, scores);
+      // Held back until now, the previous step's value products run under this step's softmax.
+      if constexpr ((kConfig.variant & 1) == 0) previous.hand_over();
+      ptx::wgmma_wait<0>();
+      ptx::pin_registers(scores);
+      hide_keys(args.problem, stage, scores);
+      weigh(index, index + steps == last + 1, softmax, scores, scale);
+    }
+    finish_rows(args, index, softmax, scale);
+    Stage(index++).hand_over();
+  }
+}
+
+}  // namespace pagewarp::mla
