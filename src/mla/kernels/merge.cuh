@@ -65,35 +65,44 @@ struct SpanSums {
     return other;
   }
 
-  PW_INLINE void add(const SpanSums& other) {
-    const float top = ptx::max(total.reference, other.total.reference);
-    const auto weight = [&](float reference) {
-      return reference == top ? 1.0F : ptx::exp2(reference - top);
-    };
-    const float own = weight(total.reference);
-    const float added = weight(other.total.reference);
-    total = {top, ptx::fma(total.sum, own, other.total.sum * added)};
+  template <int kCount>
+  PW_INLINE void add(const SpanSums (&others)[kCount]) {
+    float top = total.reference;
     PW_UNROLL
-    for (int i = 0; i < kSpanColumns; ++i) sums[i] = ptx::fma(sums[i], own, other.sums[i] * added);
+    for (const SpanSums& other : others) top = ptx::max(top, other.total.reference);
+    const auto weight_of = [&](const SpanSums& span) {
+      return span.total.reference == top ? 1.0F : ptx::exp2(span.total.reference - top);
+    };
+    const float own = weight_of(*this);
+    total = {top, total.sum * own};
+    PW_UNROLL
+    for (float& sum : sums) sum *= own;
+    PW_UNROLL
+    for (const SpanSums& other : others) {
+      const float weight = weight_of(other);
+      total.sum = ptx::fma(other.total.sum, weight, total.sum);
+      PW_UNROLL
+      for (int i = 0; i < kSpanColumns; ++i) sums[i] = ptx::fma(other.sums[i], weight, sums[i]);
+    }
   }
 };
 
-/// Of pieces `first`, `first + stride` and so on.
+/// Of pieces `first`, `first + stride` and so on. The whole warp calls it.
 PW_INLINE SpanSums sum_pieces(const RunArgs& args, const Split& split, int row, int column,
                               int first, int stride) {
   const int slot_rows = args.team_size.value * kConfig.tile_rows;
   SpanSums merged;
-  for (; first < split.pieces; first += kPiecesInFlight * stride) {
+  for (int done = 0; done < split.pieces; done += kPiecesInFlight * stride) {
     SpanSums loaded[kPiecesInFlight];
     PW_UNROLL
     for (int i = 0; i < kPiecesInFlight; ++i) {
-      const int piece = first + (i * stride);
+      const int piece = done + first + (i * stride);
       if (piece >= split.pieces) continue;
       const int slot = slot_of_piece(split.first_team + piece, piece);
       loaded[i] = SpanSums::load(args.partials, (slot * slot_rows) + row, column);
     }
-    PW_UNROLL
-    for (const SpanSums& span : loaded) merged.add(span);
+    ptx::sync_warp();  // Keeps the compiler from putting some loads after the first use of others.
+    merged.add(loaded);
   }
   return merged;
 }
@@ -134,7 +143,7 @@ PW_KERNEL(mla_merge, kMergeThreads, 2, MergeArgs) {
     const int row = span / kRowSpans;
     const int column = span % kRowSpans * kSpanColumns;
     SpanSums merged = sum_pieces(run, split, row, column, way, 1 << shift);
-    for (int mask = warp_spans; mask < 32; mask *= 2) merged.add(merged.of_lane_xor(mask));
+    for (int mask = warp_spans; mask < 32; mask *= 2) merged.add({merged.of_lane_xor(mask)});
     if (way == 0) write_span(run.problem, split, row, column, merged);
   }
 }
