@@ -33,7 +33,7 @@ struct Stretch {
     const Stretch stretch{ptx::load_global(listed.boundaries + team),
                           ptx::load_global(listed.boundaries + team + 1)};
     if (tag == listed.plan_tag) return stretch;
-    if (ptx::thread_index() == 0) {
+    if (lane_index() == 0) {
       ptx::store_global(&listed.header->status,
                         attn::PlanStatus{listed.plan_tag, attn::kNotScheduled});
     }
@@ -62,7 +62,7 @@ PW_INLINE Group load_group(const RunArgs& args, int index) {
   }
   Group group = ptx::load_global(args.listed.groups + index);
   if (group.request.query_len > problem.query_tokens - group.request.query_start) {
-    if (ptx::thread_index() % 32 == 0) report(args, attn::kBadQueryRange);
+    if (lane_index() == 0) report(args, attn::kBadQueryRange);
     group.request.query_len = 0;
   }
   return group;
