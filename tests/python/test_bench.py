@@ -11,10 +11,11 @@ import pytest
 import torch
 
 from pagewarp import bench
-from pagewarp.bench import _adapter
+from pagewarp.bench import _adapter, _runner
 from pagewarp.bench._attention import AttentionWorkload
 from pagewarp.bench._cases import ADAPTER, FP8, OPTIONS, AttentionCase, select_cases
 from pagewarp.bench._checks import WrongResultError
+from pagewarp.bench._deepseek_cases import DEEPSEEK, IndexerCase, MlaCase
 
 
 def run_bench(*words):
@@ -109,6 +110,27 @@ def test_last_token_has_the_tighter_bound_in_fp8():
     assert candidate.check(lambda: candidate.call(0)[0].mul_(1.04)) < 0.005
     with pytest.raises(WrongResultError, match="last token"):
         candidate.check(lambda: candidate.call(0)[-1].mul_(1.04))
+
+
+def shrunk_deepseek(case):
+    if isinstance(case, MlaCase):
+        return replace(
+            case, requests=2, queries=min(case.queries, 3), keys=200, slots=case.slots and 70
+        )
+    if isinstance(case, IndexerCase):
+        old = case.shape
+        sizes = {"requests": min(old.requests, 3), "tokens": min(old.tokens, 9), "keys": 256}
+        return replace(case, shape=replace(old, **sizes, picks=old.picks and 40))
+    return replace(case, rows=3)
+
+
+@pytest.mark.parametrize("case", DEEPSEEK, ids=lambda case: case.name)
+def test_deepseek_cases_check_the_calls_that_they_time(case):
+    work = _runner.deepseek_workload(shrunk_deepseek(case), "cpu")
+    candidate = work.scheduler() if getattr(case, "schedule", False) else work.candidate()
+    assert candidate.check(lambda: candidate.call(0)) < 0.005
+    with pytest.raises(WrongResultError):
+        candidate.check(lambda: None)
 
 
 def test_demo_checks_its_result():

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any, Literal
 
+from pagewarp.bench._deepseek_cases import DEEPSEEK, DeepSeekCase
+
 Requests = tuple[tuple[int, int], ...]  # (queries, keys) of each request
 
 _E4M3 = "float8_e4m3fn"
@@ -109,7 +111,7 @@ class CostCase:
     batch: AttentionCase
 
 
-Case = AttentionCase | CalibrationCase | CostCase
+Case = AttentionCase | CalibrationCase | CostCase | DeepSeekCase
 
 
 def _times(count: int, queries: int, keys: int) -> Requests:
@@ -220,7 +222,16 @@ ADAPTER = [
     CostCase("adapter-prefill-varlen", "adapter-gpu", ATTENTION["prefill-varlen"]),
 ]
 
-CASES: list[Case] = [*CALIBRATION, *ATTENTION.values(), *PORTABLE, *FP8, *OPTIONS, *COSTS, *ADAPTER]
+CASES: list[Case] = [
+    *CALIBRATION,
+    *ATTENTION.values(),
+    *PORTABLE,
+    *FP8,
+    *OPTIONS,
+    *DEEPSEEK,
+    *COSTS,
+    *ADAPTER,
+]
 
 
 def select_cases(globs: Iterable[str]) -> list[Case]:

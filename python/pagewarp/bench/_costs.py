@@ -10,6 +10,8 @@ import torch
 
 from pagewarp.bench._attention import AttentionWorkload
 from pagewarp.bench._cases import CostCase
+from pagewarp.bench._deepseek_cases import IndexerShape
+from pagewarp.bench._indexer import IndexerWorkload
 from pagewarp.bench._report import Measurement
 from pagewarp.bench._timing import GraphTimer, cpu_time, host_time
 from pagewarp.bench._workload import Candidate, Workload
@@ -48,6 +50,11 @@ def schedule_host(case: CostCase) -> Measurement:
 
 def schedule_gpu(case: CostCase) -> Measurement:
     timer = GraphTimer(_scheduler(case), _SCHEDULES_IN_GRAPH)
+    return Measurement(timer.best(), timer.error)
+
+
+def indexer_schedule_gpu(shape: IndexerShape) -> Measurement:
+    timer = GraphTimer(IndexerWorkload(shape).scheduler(), _SCHEDULES_IN_GRAPH)
     return Measurement(timer.best(), timer.error)
 
 

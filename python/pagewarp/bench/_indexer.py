@@ -1,7 +1,6 @@
 """Workloads for the sparse indexer: its logits, its selection and its schedule."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 
@@ -14,6 +13,7 @@ from pagewarp._indexer import (
     indexer_select_workspace_size,
 )
 from pagewarp.bench._checks import WrongResultError, check_rows, sample_rows
+from pagewarp.bench._deepseek_cases import SCHEDULE_SHAPE, SHAPES, IndexerShape  # noqa: F401
 from pagewarp.bench._timing import copies_for
 from pagewarp.bench._workload import Candidate
 
@@ -21,32 +21,6 @@ _CHANNELS = 128
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _FP8_BOUND, _FP4_BOUND = 2e-3, 1e-5  # Hopper's FP8 products keep about 14 bits.
 _CHECKED_ROWS = 8
-
-
-@dataclass(frozen=True)
-class IndexerShape:
-    requests: int
-    keys: int
-    tokens: int = 1
-    fp4: bool = False
-    heads: int = 64
-    page_size: int = 64
-    ragged: bool = False
-    """One request, whose `tokens` are the last of its keys."""
-    picks: int = 0
-    """If not 0, the selection is timed."""
-
-
-SHAPES = {
-    "indexer-1x131072-n1": IndexerShape(1, 131072),
-    "indexer-64x8192-n1": IndexerShape(64, 8192),
-    "indexer-64x65536-n1": IndexerShape(64, 65536),
-    "indexer-256x8192-n2": IndexerShape(256, 8192, tokens=2),
-    "indexer-fp4-64x65536-n1": IndexerShape(64, 65536, fp4=True),
-    "indexer-prefill-4096x32768": IndexerShape(1, 32768, tokens=4096, ragged=True),
-    "select-64x65536": IndexerShape(64, 65536, picks=2048),
-}
-SCHEDULE_SHAPE = IndexerShape(2048, 1024)
 
 
 def _quantised(values: torch.Tensor, fp4: bool) -> tuple[torch.Tensor, torch.Tensor]:

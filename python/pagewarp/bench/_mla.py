@@ -1,7 +1,6 @@
 """The cases of dense and sparse MLA, their inputs, and pagewarp's way to compute them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -9,37 +8,13 @@ import torch
 from pagewarp._attention import BlockTable, Status
 from pagewarp._mla import MlaPlan, sparse_mla, sparse_mla_workspace_size
 from pagewarp.bench import _checks
+from pagewarp.bench._deepseek_cases import MLA, MlaCase  # noqa: F401
 from pagewarp.bench._timing import copies_for
 from pagewarp.bench._workload import Candidate
 
 _LATENT, _ROPE, _GROUP = 512, 64, 128
 _SCALE = (_LATENT + _ROPE) ** -0.5
 _SCALES_END = _LATENT + 4 * _LATENT // _GROUP  # In the bytes of a record.
-
-
-@dataclass(frozen=True)
-class MlaCase:
-    """Requests of equal lengths, with bfloat16 queries."""
-
-    name: str
-    requests: int
-    queries: int
-    keys: int
-    heads: int = 128
-    page_size: int = 64
-    slots: int | None = None  # That each token draws from all its request's keys; None is dense.
-    records: bool = False  # Whether the cache has FP8 records of 656 bytes.
-
-
-MLA = {
-    case.name: case
-    for case in (
-        MlaCase("mla-h16", 64, 1, 4096, heads=16),
-        MlaCase("mla-h128", 64, 1, 4096),
-        MlaCase("sparse-mla-decode", 128, 2, 8192, slots=2048, records=True),
-        MlaCase("sparse-mla-prefill", 1, 4096, 32768, slots=2048),
-    )
-}
 
 
 class MlaWorkload:

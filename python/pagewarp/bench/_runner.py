@@ -18,9 +18,13 @@ from pagewarp.bench._cases import (
     CostCase,
     needs_gpu,
 )
+from pagewarp.bench._deepseek_cases import DeepSeekCase, IndexerCase, MlaCase, TopKCase
+from pagewarp.bench._indexer import IndexerWorkload
+from pagewarp.bench._mla import MlaWorkload
 from pagewarp.bench._peers import attention_peers, dense_sdpa
 from pagewarp.bench._report import OURS, Measurement, Result, describe
 from pagewarp.bench._timing import GraphTimer
+from pagewarp.bench._top_k import TopKWorkload
 from pagewarp.bench._workload import Candidate, Workload
 
 Jobs = dict[str, Callable[[], Measurement]]  # By implementation.
@@ -79,6 +83,14 @@ def run_case(case: Case, *, with_peers: bool) -> Iterator[Result]:
         yield result
 
 
+def deepseek_workload(case: DeepSeekCase, device: str) -> Workload:
+    if isinstance(case, MlaCase):
+        return MlaWorkload(case, device)
+    if isinstance(case, IndexerCase):
+        return IndexerWorkload(case.shape, device)
+    return TopKWorkload(case.rows, case.columns, case.k, case.dtype, device)
+
+
 def _jobs(case: Case, *, with_peers: bool) -> Jobs:
     match case:
         case AttentionCase():
@@ -86,6 +98,11 @@ def _jobs(case: Case, *, with_peers: bool) -> Jobs:
             set_ups: dict[str, Callable[[], Candidate]] = {OURS: work.candidate}
             set_ups |= attention_peers(work) if with_peers else {}
             return {impl: partial(_on_gpu, work, set_up) for impl, set_up in set_ups.items()}
+        case IndexerCase(schedule=True):
+            return {OURS: partial(_costs.indexer_schedule_gpu, case.shape)}
+        case MlaCase() | IndexerCase() | TopKCase():
+            own = deepseek_workload(case, "cuda")
+            return {OURS: partial(_on_gpu, own, own.candidate)}
         case CalibrationCase():
             card = ReadWorkload() if case.kind == "read" else GemmWorkload()
             return {"torch": partial(_on_gpu, card, card.candidate)}

@@ -9,6 +9,7 @@ from tqdm import tqdm
 from pagewarp._trace import Call
 from pagewarp.bench import _replay, _routines, _runner
 from pagewarp.bench._cases import AttentionCase, Case, needs_gpu
+from pagewarp.bench._deepseek_cases import IndexerCase
 from pagewarp.bench._flags import Routine
 from pagewarp.bench._report import Result
 
@@ -53,6 +54,8 @@ def _dtypes_of(item: Item) -> tuple[str, str]:
     if isinstance(item, Call):
         spec = item.fields.get("spec", {})
         return spec.get("dtype", ""), spec.get("kv_dtype", "")
+    if isinstance(item, IndexerCase):
+        return "float8_e4m3fn", "float8_e4m3fn"
     case = item.case if isinstance(item, Routine) else item
     return (
         (case.dtype, case.kv_dtype or case.dtype) if isinstance(case, AttentionCase) else ("", "")
