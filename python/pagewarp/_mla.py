@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
 from pagewarp import _mla_cache, _native, _tensors
@@ -348,5 +349,6 @@ def _new_sparse_workspace(q: Any) -> Tensor | None:
     """Anything wrong with `q` is left for the native checks."""
     if not (_tensors.is_torch_gpu_tensor(q) and q.ndim > 1 and 1 <= q.shape[1] <= _MAX_HEADS):
         return None
-    device = _tensors.Device("cuda", q.get_device())
-    return _tensors.new_workspace("sparse_mla", _sparse_workspace_bytes(device, q.shape[1]), device)
+    size_bytes = _sparse_workspace_bytes(_tensors.Device("cuda", q.get_device()), q.shape[1])
+    workspace: Tensor = q.new_empty(size_bytes, dtype=sys.modules["torch"].uint8)
+    return workspace

@@ -15,8 +15,9 @@ constexpr int kHopperTileRows = 64;
 constexpr int kMaxTeamSize = 4;
 constexpr int kMaxVerifiedTokens = 8;
 
-/// Writing and merging partial results takes about 2 steps for 16 rows, and 7 for 64.
-int split_cost_for(int rows) { return kStepCost * ((5 * rows) + 16) / 48; }
+/// On an H100 the merge takes over a step, and a partial result from every block a step for each
+/// 16 rows of its tile.
+SplitCost split_cost_for(int rows) { return {5 * kStepCost / 4, kStepCost * rows / 16}; }
 
 /// For requests of at most `request_rows`, and teams that need take no more than `team_rows`.
 Choice choose(const DeviceLimits& limits, bool sparse, int request_rows, int team_rows,
@@ -33,9 +34,9 @@ Choice choose(const DeviceLimits& limits, bool sparse, int request_rows, int tea
   const std::optional<int> split = tuning.take("mla", "split");
   tuning.refuse_unused();
   choice.may_split = choice.teams > 1 && split != 0;
-  constexpr int kGainOfForcedSplit = 1 << 30;
+  constexpr SplitCost kForcedSplit{.least = -(1 << 30)};
   choice.split_cost =
-      split ? -kGainOfForcedSplit : split_cost_for(std::min(request_rows, choice.tile_rows));
+      split ? kForcedSplit : split_cost_for(std::min(request_rows, choice.tile_rows));
   return choice;
 }
 
@@ -50,18 +51,24 @@ Shares cheaper(const Shares& first, const Shares& second) {
   return second.cost < first.cost ? second : first;
 }
 
+/// A team has up to `team_pieces` pieces.
+Shares split_shares(const Choice& choice, int groups, int group_steps, int team_steps,
+                    int team_pieces) {
+  const int used_teams = ceil_div(groups * group_steps, team_steps);
+  return {group_steps, team_steps,
+          (i64{team_steps} * kStepCost) + (i64{team_pieces} * kPieceCost) +
+              choice.split_cost.of(groups, used_teams, choice.teams)};
+}
+
 /// A whole number of teams to a group, which may pad it with empty steps.
 Shares aligned_shares(const Choice& choice, int groups, int steps) {
   const int team_steps = std::max(ceil_div(steps, choice.teams / groups), kLeastPieceSteps);
-  return {round_up(steps, team_steps), team_steps,
-          (i64{team_steps} * kStepCost) + kPieceCost + choice.split_cost};
+  return split_shares(choice, groups, round_up(steps, team_steps), team_steps, 1);
 }
 
 Shares even_shares(const Choice& choice, int groups, int steps) {
   const int team_steps = std::max(ceil_div(groups * steps, choice.teams), kLeastPieceSteps);
-  const i64 pieces = ceil_div(team_steps - 1, steps) + 1;
-  return {steps, team_steps,
-          (i64{team_steps} * kStepCost) + (pieces * kPieceCost) + choice.split_cost};
+  return split_shares(choice, groups, steps, team_steps, ceil_div(team_steps - 1, steps) + 1);
 }
 
 }  // namespace

@@ -1,6 +1,7 @@
 // Chooses the kernel and the teams for a device. It needs no GPU.
 #pragma once
 
+#include "mla/kernels/schedule_args.h"
 #include "mla/kernels/work.h"
 #include "pagewarp/mla.h"
 #include "runtime/device_limits.h"
@@ -14,7 +15,7 @@ struct Choice {
   int team_size;
   int teams;
   bool may_split;
-  int split_cost;  ///< What a run loses if any group is split, in the units of kStepCost.
+  SplitCost split_cost;
   int variant;
 
   [[nodiscard]] int group_rows() const { return team_size * tile_rows; }

@@ -34,14 +34,14 @@ class Divider {
   PW_INLINE Boundary best_boundary() {
     Division best = divide(args_.teams, false);
     // No division beats an even share, so most large batches need no other try.
-    const bool may_gain = (best.cost - args_.split_cost) * args_.teams > groups_.cost;
+    const bool may_gain = (best.cost - args_.split_cost.least) * args_.teams > groups_.cost;
     const int teams =
         static_cast<int>(lesser<i64>(groups_.steps() / kLeastPieceSteps, args_.teams));
     if (!args_.may_split || !may_gain || teams < 2) return best.boundary;
 
     const auto consider = [&](int used_teams) {
       Division division = divide(used_teams, true);
-      division.cost += args_.split_cost;
+      division.cost += args_.split_cost.of(groups_.count, used_teams, args_.teams);
       if (division.cost < best.cost) best = division;
     };
     const int aligned_teams = teams - (teams % groups_.count);

@@ -13,6 +13,18 @@ constexpr int kStepCost = 8;
 constexpr int kPieceCost = 2 * kStepCost;  ///< Of starting and finishing a group, or a piece of it.
 constexpr int kLeastPieceSteps = 2;
 
+/// What a run loses by writing and merging partial results.
+struct SplitCost {
+  int least;
+  int piece_a_team;  ///< The rest, if there are as many partial results as teams.
+
+  /// For even shares among `used_teams` of all `teams`.
+  [[nodiscard]] constexpr int of(int groups, int used_teams, int teams) const {
+    const int shared_teams = used_teams % groups == 0 ? 0 : lesser(groups - 1, used_teams);
+    return least + (piece_a_team * (used_teams + shared_teams) / teams);
+  }
+};
+
 constexpr int kScheduleThreads = 512;
 constexpr int kScheduleSharedBytes = 44 * 1024;
 constexpr int kMaxTeams = kScheduleThreads - 1;  ///< Each boundary has a thread.
@@ -56,7 +68,7 @@ struct ScheduleArgs {
   u32 plan_tag;
   bool causal;
   bool may_split;
-  int split_cost;  ///< What a run loses if any group is split.
+  SplitCost split_cost;
   int teams;
   Divisor heads;
   Divisor group_rows;
