@@ -46,7 +46,7 @@ Config choose_config(Form form, int tokens, const DeviceLimits& limits) {
                            .stages = kMinStages,
                            .blocks_per_sm = 1},
                           limits);
-  const int most_stages = form.fp4 ? 4 : 3;
+  const int most_stages = form.fp4 ? 3 : 2;
   for (Config deeper = config; ++deeper.stages <= most_stages && fits(deeper, limits);) {
     config = deeper;
   }
