@@ -4,6 +4,7 @@
 #include <random>
 
 #include "mla/choose.h"
+#include "mla/hopper_args.h"
 #include "mla/kernels/schedule_args.h"
 #include "mla/sources.h"
 #include "mla/workspace.h"
@@ -34,11 +35,18 @@ MergeArgs arguments_for(Choice& choice, void* memory, std::size_t bytes) {
 
 void launch(CudaDevice& device, const Choice& choice, const Run& run, const MergeArgs& args,
             bool merges, Stream stream) {
-  const Kernel attend = kernel_for(device, KernelKey::attend(choice, run.type, run.format));
+  const KernelKey key = KernelKey::attend(choice, run.type, run.format);
+  const Kernel attend = kernel_for(device, key);
   // It is fetched even if this call splits nothing, so that no later size has to compile it.
   const Kernel merge =
       choice.may_split ? kernel_for(device, KernelKey::merge(choice, run.type)) : Kernel{};
-  device.launch(attend, args.run.teams * choice.team_size, &args.run, stream);
+  const int blocks = args.run.teams * choice.team_size;
+  if (choice.limits.hopper_kernels) {
+    const HopperArgs hopper = hopper_arguments(device, key.config, args.run);
+    device.launch(attend, blocks, &hopper, stream);
+  } else {
+    device.launch(attend, blocks, &args.run, stream);
+  }
   if (merges) {
     const int inner_boundaries = args.run.teams - 1;
     device.launch(merge, inner_boundaries * choice.team_size * kMergeBlocksPerTile, &args, stream);

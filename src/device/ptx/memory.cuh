@@ -43,6 +43,13 @@ PW_INLINE int atomic_or_shared(SharedAddress address, int value) {
   return atomicOr(static_cast<int*>(__cvta_shared_to_generic(address)), value);
 }
 
+/// Hides how an address was computed, so that constants added to it become immediate offsets.
+template <class T>
+PW_INLINE T* settled(T* address) {
+  asm volatile("" : "+l"(address));
+  return address;
+}
+
 /// A hint to bring the 128-byte line of a valid address into L2.
 PW_INLINE void prefetch_line(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

@@ -11,17 +11,23 @@
 
 #include "device/ptx/mbarrier.cuh"
 #include "device/ptx/thread.cuh"
+#include "device/ptx/tma.cuh"
 #include "device/warp.cuh"
+#include "mla/kernels/hopper_args.h"
 #include "mla/kernels/hopper_memory.cuh"
 #include "mla/kernels/hopper_scores.cuh"
 #include "mla/kernels/hopper_values.cuh"
-#include "mla/kernels/work.h"
 
 namespace pagewarp::mla {
 
-PW_KERNEL(mla_hopper, (kScoreWarps + kValueWarps) * 32, 1, RunArgs) {
+PW_KERNEL(mla_hopper, (kScoreWarps + kValueWarps) * 32, 1, HopperArgs) {
   if (ptx::thread_index() == 0) {
     Stage::initialize();
+    block_loads().initialize();
+    if (args.has_maps) {
+      ptx::prefetch_tensor_map(args.latent_map);
+      ptx::prefetch_tensor_map(args.rope_map);
+    }
     ptx::fence_mbarrier_init();
   }
   ptx::sync_block();
@@ -31,7 +37,7 @@ PW_KERNEL(mla_hopper, (kScoreWarps + kValueWarps) * 32, 1, RunArgs) {
   const int warpgroup = warp_index() / 4;
   if (warpgroup == 0) {
     ptx::grow_registers<184>();
-    run_score_warps(args);
+    run_score_warps(args.run);
   } else {
     ptx::shrink_registers<160>();
     run_value_warps(args, warpgroup - 1);

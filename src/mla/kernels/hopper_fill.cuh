@@ -9,6 +9,8 @@
 #include "device/ptx/tma.cuh"
 #include "device/types.h"
 #include "device/warp.cuh"
+#include "mla/kernels/hopper_args.h"
+#include "mla/kernels/hopper_loads.cuh"
 #include "mla/kernels/hopper_memory.cuh"
 #include "mla/kernels/problem.h"
 #include "mla/kernels/task.cuh"
@@ -19,211 +21,221 @@ namespace pagewarp::mla {
 
 constexpr int kScaleGroups = kLatentDim / kScaleGroup;
 
-/// Writes the record of load number `index`. One thread calls it.
-PW_INLINE void plan_load(const RunArgs& args, int index) {
-  Load load = Stage(index - 1).load();
-  if (index > 0 && !load.is_end() && !load.is_last()) {
-    ++load.step;
-  } else if (index == 0 || !load.is_end()) {
-    const Stretch stretch = Stretch::of(args, args.team_size.quotient(ptx::block_index()));
-    load.group = index == 0 ? stretch.begin.group - 1 : load.group;
-    load.task.rows = 0;
-    PW_NO_UNROLL
-    while (load.task.rows == 0 && ++load.group < stretch.end_group()) {
-      load.task = Task::of(args, stretch, load.group);
-    }
-    load.step = load.task.first_step - 1;
-  }
-  ptx::store_shared(Stage(index).record(), load);
-}
+/// The page ids or slots of a thread's two rows.
+using Entries = Vector<int, 2>;
 
-/// The first of this warp's rows.
-PW_INLINE int first_filled_row() { return ((ptx::thread_index() >> 5) - kScoreWarps) * 8; }
+/// Where a thread's part of a row comes from.
+struct RowSource {
+  const u8* latent;
+  const u8* rope;
+  const u8* scales;
+  bool exists;
+};
+using Sources = RowSource[2];
 
-/// A lane looks up one key of its warp's, and copies parts of two others.
-PW_INLINE int lookup_key(const Load& load) {
-  return (load.step * kStepKeys) + first_filled_row() + (lane_index() & 7);
-}
-PW_INLINE int copied_row(int i) { return (lane_index() >> 3) + (4 * i); }
-
-PW_INLINE bool is_live(const Load& load) {
-  return !load.is_end() && load.has_keys() && lookup_key(load) < load.task.kv_len;
-}
-
-/// The page id or slot of this lane's key.
-PW_INLINE int look_up(const Problem& problem, const Load& load) {
-  return is_live(load) ? load_entry(problem.cache, load.task.pages, lookup_key(load)) : -1;
-}
-
-/// Three stages are too few to cover the latency of memory, so keys go to L2 a step earlier.
-PW_INLINE void prefetch_keys(const RunArgs& args, const Load& load, int entry) {
-  constexpr int kLatentBytes = kLatentDim * element_bytes(kConfig.latent_type);
-  const Cache& cache = args.problem.cache;
-  const KeyPlace place = place_of_key(args, lookup_key(load), is_live(load), entry);
-  if (!place.exists) return;
-  const u8* latent = cache.latent.row(place.page, place.slot);
-  PW_UNROLL
-  for (int byte = 0; byte < kLatentBytes; byte += 512) {
-    ptx::prefetch_line(latent + byte + ((lane_index() >> 3) * 128));
-  }
-  if (lane_index() < 16 && cache.rope.data != nullptr) {
-    constexpr int kLastByte = (kRopeDim * element_bytes(kConfig.rope_type)) - 1;
-    ptx::prefetch_line(cache.rope.row(place.page, place.slot) + (lane_index() < 8 ? 0 : kLastByte));
-  }
-}
-
-PW_INLINE void copy_chunk(ptx::SharedAddress to, const u8* from, bool exists) {
-  if constexpr ((kConfig.variant & 4) != 0) {
-    ptx::copy_async(to, from, exists, ptx::streaming_policy());
-  } else {
-    ptx::copy_async(to, from, exists);
-  }
-}
-
-/// This lane's chunk of each panel of a 16-bit row.
-PW_INLINE void copy_latent(StageTile tile, int row, const u8* source, bool exists) {
-  const ptx::SharedAddress to = tile.chunk(row, lane_index() & 7);
-  PW_UNROLL
-  for (int panel = 0; panel < kLatentDim / 64; ++panel) {
-    copy_chunk(to + (panel * Panel::kBytes), source + ((lane_index() & 7) * 16) + (panel * 128),
-               exists);
-  }
-}
-
-template <Element kType>
-PW_INLINE void copy_rope(StageTile tile, int row, const u8* source, bool exists) {
-  const int column = lane_index() & 7;
-  const ptx::SharedAddress to = tile.chunk(row, kRopeChunk + column);
-  if constexpr (is_fp8(kType)) {
-    ptx::copy_async_half(to, source + (column * 8), exists);
-  } else {
-    copy_chunk(to, source + (column * 16), exists);
-  }
-}
-
-/// A lane's 16 bytes of a scale group become two chunks. It keeps them in this one, chosen so that
-/// a row's lanes use different banks. The row's scales wait in the other chunk of the first group.
-PW_INLINE ptx::SharedAddress narrow_chunk(StageTile tile, int row) {
-  const int column = lane_index() & 7;
-  return tile.chunk(row, (2 * column) + (column >> 2));
-}
-
-PW_INLINE void copy_narrow_latent(const Cache& cache, StageTile tile, int row, KeyPlace place) {
-  const ptx::SharedAddress to = narrow_chunk(tile, row);
-  const u8* source = cache.latent.row(place.page, place.slot) + ((lane_index() & 7) * 16);
-  PW_UNROLL
-  for (int group = 0; group < kScaleGroups; ++group) {
-    copy_chunk(to + (2 * group * Panel::kBytes), source + (group * kScaleGroup), place.exists);
-  }
-  if constexpr (kConfig.group_scales) {
-    copy_chunk(to ^ 16, cache.scales.row(place.page, place.slot), place.exists);
-  }
-}
-
-PW_INLINE void copy_queries(const Problem& problem, Stage stage, const Task& task) {
-  PW_NO_UNROLL
-  for (int i = 0; i < 2; ++i) {
-    const int row = first_filled_row() + copied_row(i);
-    const RowPlace place = task.place_of(problem, row);
-    copy_latent(stage.tile(), row, problem.q.row(place.token, place.head), row < task.rows);
-    copy_rope<kConfig.type>(stage.tile(), row, problem.q_rope.row(place.token, place.head),
-                            row < task.rows && problem.q_rope.data != nullptr);
-  }
-}
-
-PW_INLINE void copy_keys(const RunArgs& args, Stage stage, const Load& load, int entry) {
-  const Cache& cache = args.problem.cache;
-  const KeyPlace mine = place_of_key(args, lookup_key(load), is_live(load), entry);
-  if constexpr (kConfig.sparse) {
-    const u32 bits = ptx::lanes_where(mine.exists);
-    if (lane_index() == 0) {
-      ptx::store_shared(stage.key_bits() + (first_filled_row() / 8), static_cast<u8>(bits));
-    }
-  }
-  PW_UNROLL
-  for (int i = 0; i < 2; ++i) {
-    const int row = first_filled_row() + copied_row(i);
-    const int page = ptx::shuffle(mine.exists ? mine.page : -1, copied_row(i));
-    const KeyPlace place{page, ptx::shuffle(mine.slot, copied_row(i)), page >= 0};
+class Filler {
+ public:
+  explicit PW_INLINE Filler(const HopperArgs& args)
+      : args_(args), thread_(ptx::thread_index() - (kScoreWarps * 32)) {
     if constexpr (kWidens) {
-      copy_narrow_latent(cache, stage.tile(), row, place);
+      latent_scale_ = ptx::shuffle(cache().latent_scale.get(LoadGlobal{}), 0);
+      rope_scale_ = ptx::shuffle(cache().rope_scale.get(LoadGlobal{}), 0);
+    }
+  }
+
+  /// Makes the thread's index look new. The compiler would otherwise compute all that follows from
+  /// it before the loop, and spill it.
+  PW_INLINE void refresh() { thread_ = ptx::shuffle_xor(thread_, 0); }
+
+  [[nodiscard]] PW_INLINE int thread() const { return thread_; }
+  [[nodiscard]] PW_INLINE bool leads(int warp) const { return thread_ == warp * 32; }
+
+  [[nodiscard]] PW_INLINE Entries look_up(const Load& load) const {
+    Entries entries;
+    PW_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      entries.at[i] =
+          row(i) < load.keys() ? load_entry(cache(), load.pages, load.first_key + row(i)) : -1;
+    }
+    return entries;
+  }
+
+  /// Does all the arithmetic of a load's copies. The stage's keys must have been scored.
+  PW_INLINE void locate(Stage stage, const Load& load, LoadKind kind, Entries entries,
+                        Sources& sources) const {
+    if (kind.is(LoadKind::kQueries)) {
+      locate_queries(block_loads().task_of(kind), sources);
     } else {
-      copy_latent(stage.tile(), row, cache.latent.row(place.page, place.slot), place.exists);
+      locate_keys(stage, load, entries, sources);
     }
-    copy_rope<kConfig.rope_type>(stage.tile(), row, cache.rope.row(place.page, place.slot),
-                                 place.exists && cache.rope.data != nullptr);
   }
-}
 
-/// Starts this warp's copies. `entry` is from `look_up`. Without widening, that is all it takes.
-PW_INLINE void start_fill(const RunArgs& args, Stage stage, int entry) {
-  const Load load = stage.load();
-  if (!load.is_end() && load.has_keys()) {
-    copy_keys(args, stage, load, entry);
-  } else if (!load.is_end()) {
-    copy_queries(args.problem, stage, load.task);
-  }
-  if constexpr (kWidens) {
-    ptx::commit_copies();
-  } else {
+  /// Starts a load by TMA. A page outside the cache is outside the maps too, and reads as zeros.
+  PW_INLINE void start_boxes(Stage stage, int first_key, int page) const {
     ptx::mbarrier_arrive_after_copies(stage.full());
-    if (lane_index() == 0) ptx::mbarrier_arrive(stage.full());
-  }
-}
-
-template <class Widen>
-PW_INLINE void widen_groups(ptx::SharedAddress first, const Vector<float, 4>& scales, Widen widen) {
-  using Bytes = Vector<u32, 2>;
-  const ptx::SharedAddress own_half = first + ((lane_index() & 4) * 2);
-  Bytes bytes[2] = {ptx::load_shared<Bytes>(own_half), ptx::load_shared<Bytes>(own_half ^ 8)};
-  PW_UNROLL
-  for (int group = 0; group < kScaleGroups; ++group) {
-    const int offset = 2 * group * Panel::kBytes;
-    const Bytes now[2] = {bytes[0], bytes[1]};
-    if (group + 1 < kScaleGroups) {
-      bytes[0] = ptx::load_shared<Bytes>(own_half + offset + (2 * Panel::kBytes));
-      bytes[1] = ptx::load_shared<Bytes>((own_half ^ 8) + offset + (2 * Panel::kBytes));
+    if (leads(kValueWarps - 1)) {
+      const int slot = place_of_key(args_.run, first_key, true, page).slot;
+      ptx::mbarrier_arrive_expecting(stage.full(), StageTile::kBytes);
+      ptx::tma_load(stage.last_panel().base, args_.rope_map, 0, slot, 0, page, stage.full());
+      ptx::tma_load(stage.tile().base, args_.latent_map, 0, slot, 0, page, stage.full());
+    } else if ((thread_ & 31) == 0) {
+      ptx::mbarrier_arrive(stage.full());
     }
-    ptx::store_shared(first + offset, widen(now[0], scales.at[group]));
-    ptx::store_shared((first ^ 16) + offset, widen(now[1], scales.at[group]));
   }
-}
 
-PW_INLINE void widen_row(const Cache& cache, StageTile tile, int row) {
-  const ptx::SharedAddress first = narrow_chunk(tile, row);
-  Vector<float, 4> scales{{1, 1, 1, 1}};
-  if constexpr (kConfig.group_scales) scales = ptx::load_shared<Vector<float, 4>>(first ^ 16);
-  const float common = cache.latent_scale.get(LoadGlobal{});
-  bool all_short = kConfig.type == Element::kBF16;
-  PW_UNROLL
-  for (float& scale : scales.at) {
-    scale *= common;
-    all_short = all_short && is_short_scale(scale);
+  /// Starts this thread's copies. Without widening, that is all it takes.
+  PW_INLINE void start(Stage stage, LoadKind kind, const Sources& sources) const {
+    if (kWidens && kind.is(LoadKind::kKeys)) {
+      PW_UNROLL
+      for (int i = 0; i < 2; ++i) copy_narrow_row(stage.tile(), row(i), sources[i]);
+    } else if (kind.is(LoadKind::kQueries | LoadKind::kKeys)) {
+      PW_UNROLL
+      for (int i = 0; i < 2; ++i) copy_row(stage.tile(), row(i), sources[i]);
+    }
+    if constexpr (kWidens) {
+      ptx::commit_copies();
+    } else if (kind.bits != 0) {
+      ptx::mbarrier_arrive_after_copies(stage.full());
+      if ((thread_ & 31) == 0) ptx::mbarrier_arrive(stage.full());
+    }
   }
-  if (all_short) {
-    widen_groups(first, scales, [](auto bytes, float scale) { return widen_short(bytes, scale); });
-  } else {
-    widen_groups(first, scales,
-                 [](auto bytes, float scale) { return widen<kConfig.type>(bytes, scale); });
-  }
-  if constexpr (is_fp8(kConfig.rope_type)) {
-    const ptx::SharedAddress rope = tile.chunk(row, kRopeChunk + (lane_index() & 7));
-    ptx::store_shared(rope, widen<kConfig.type>(ptx::load_shared<Vector<u32, 2>>(rope),
-                                                cache.rope_scale.get(LoadGlobal{})));
-  }
-}
 
-/// With widening, ends the fill that was started last.
-PW_INLINE void finish_fill(const Cache& cache, Stage stage) {
-  ptx::wait_copies<0>();
-  const Load load = stage.load();
-  if (!load.is_end() && load.has_keys()) {
-    PW_NO_UNROLL
-    for (int i = 0; i < 2; ++i) widen_row(cache, stage.tile(), first_filled_row() + copied_row(i));
+  /// Widens this thread's part of its row 0 or 1, once that has landed.
+  PW_INLINE void widen_row(Stage stage, int i) const {
+    const ptx::SharedAddress first = narrow_chunk(stage.tile(), row(i));
+    Vector<float, 4> scales{{1, 1, 1, 1}};
+    if constexpr (kConfig.group_scales) scales = ptx::load_shared<Vector<float, 4>>(first ^ 16);
+    const ptx::SharedAddress own_half = first + ((thread_ & 4) * 2);
+    const Halves bytes = load_halves(own_half, 0);
+    PW_UNROLL
+    for (float& scale : scales.at) scale *= latent_scale_;
+    if (kConfig.type == Element::kBF16 && are_short_scales(scales)) {
+      widen_groups(first, own_half, bytes, scales,
+                   [](auto... both) { return widen_short(both...); });
+    } else {
+      widen_groups(first, own_half, bytes, scales,
+                   [](auto... both) { return widen<kConfig.type>(both...); });
+    }
+    if constexpr (is_fp8(kConfig.rope_type)) {
+      const ptx::SharedAddress rope = stage.tile().chunk(row(i), kRopeChunk + column());
+      ptx::store_shared(rope, widen<kConfig.type>(ptx::load_shared<Bytes>(rope), rope_scale_));
+    }
   }
-  ptx::fence_async_proxy();
-  ptx::sync_warp();
-  if (lane_index() == 0) ptx::mbarrier_arrive(stage.full());
-}
+
+  /// With widening, hands over this warp's rows.
+  PW_INLINE void publish(Stage stage) const {
+    ptx::fence_async_proxy();
+    ptx::sync_warp();
+    if ((thread_ & 31) == 0) ptx::mbarrier_arrive(stage.full());
+  }
+
+ private:
+  using Bytes = Vector<u32, 2>;
+  struct Halves {
+    Bytes first;
+    Bytes second;
+  };
+
+  [[nodiscard]] PW_INLINE const Cache& cache() const { return args_.run.problem.cache; }
+  [[nodiscard]] PW_INLINE int column() const { return thread_ & 7; }
+  [[nodiscard]] PW_INLINE int row(int i) const {
+    return ((thread_ >> 5) * 8) + ((thread_ >> 3) & 3) + (4 * i);
+  }
+
+  PW_INLINE void locate_queries(const Task& task, Sources& sources) const {
+    const Problem& problem = args_.run.problem;
+    PW_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const RowPlace place = task.place_of(problem, row(i));
+      sources[i] = {
+          .latent = ptx::settled(problem.q.row(place.token, place.head) + (column() * 16)),
+          .rope = problem.q_rope.row(place.token, place.head) + (column() * 16),
+          .exists = row(i) < task.rows};
+    }
+  }
+
+  PW_INLINE void locate_keys(Stage stage, const Load& load, Entries entries,
+                             Sources& sources) const {
+    constexpr int kRopeBytes = 8 * element_bytes(kConfig.rope_type);
+    PW_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      const KeyPlace place =
+          place_of_key(args_.run, load.first_key + row(i), row(i) < load.keys(), entries.at[i]);
+      sources[i] = {
+          .latent = ptx::settled(cache().latent.row(place.page, place.slot) + (column() * 16)),
+          .rope = ptx::settled(cache().rope.row(place.page, place.slot) + (column() * kRopeBytes)),
+          .scales = cache().scales.row(place.page, place.slot),
+          .exists = place.exists};
+    }
+    if constexpr (kConfig.sparse) {
+      // Lane 8 r + 4 i speaks for row r + 4 i, and the product gathers those bits in the top byte.
+      const u32 bits = ptx::lanes_where((thread_ & 4) == 0 ? sources[0].exists : sources[1].exists);
+      if ((thread_ & 31) == 0) {
+        ptx::store_shared(stage.key_bits() + (thread_ >> 5),
+                          static_cast<u8>(((bits & 0x11111111U) * 0x01020408U) >> 24));
+      }
+    }
+  }
+
+  [[nodiscard]] PW_INLINE bool has_rope(const RowSource& source) const {
+    return source.exists && args_.run.problem.q_rope.data != nullptr;
+  }
+
+  PW_INLINE void copy_row(StageTile tile, int row, const RowSource& source) const {
+    const ptx::SharedAddress to = tile.chunk(row, column());
+    PW_UNROLL
+    for (int panel = 0; panel < kLatentDim / 64; ++panel) {
+      ptx::copy_async(to + (panel * Panel::kBytes), source.latent + (panel * 128), source.exists);
+    }
+    ptx::copy_async(StageTile::moved(to, 0, kRopeChunk), source.rope, has_rope(source));
+  }
+
+  /// A lane's 16 bytes of a scale group become two chunks. It keeps them in this one, chosen so
+  /// that a row's lanes use different banks. The scales wait in the first group's other chunk.
+  [[nodiscard]] PW_INLINE ptx::SharedAddress narrow_chunk(StageTile tile, int row) const {
+    return tile.chunk(row, (2 * column()) + (column() >> 2));
+  }
+
+  PW_INLINE void copy_narrow_row(StageTile tile, int row, const RowSource& source) const {
+    const ptx::SharedAddress to = narrow_chunk(tile, row);
+    PW_UNROLL
+    for (int group = 0; group < kScaleGroups; ++group) {
+      ptx::copy_async(to + (2 * group * Panel::kBytes), source.latent + (group * kScaleGroup),
+                      source.exists);
+    }
+    if constexpr (kConfig.group_scales) ptx::copy_async(to ^ 16, source.scales, source.exists);
+    const ptx::SharedAddress rope = tile.chunk(row, kRopeChunk + column());
+    if constexpr (is_fp8(kConfig.rope_type)) {
+      ptx::copy_async_half(rope, source.rope, has_rope(source));
+    } else {
+      ptx::copy_async(rope, source.rope, has_rope(source));
+    }
+  }
+
+  /// First the eight bytes that will fill the chunk that they are in, then the others.
+  static PW_INLINE Halves load_halves(ptx::SharedAddress own_half, int group) {
+    const int offset = 2 * group * Panel::kBytes;
+    return {ptx::load_shared<Bytes>(own_half + offset),
+            ptx::load_shared<Bytes>((own_half ^ 8) + offset)};
+  }
+
+  template <class Widen>
+  static PW_INLINE void widen_groups(ptx::SharedAddress first, ptx::SharedAddress own_half,
+                                     Halves next, const Vector<float, 4>& scales, Widen widen) {
+    PW_UNROLL
+    for (int group = 0; group < kScaleGroups; ++group) {
+      const int offset = 2 * group * Panel::kBytes;
+      const Halves bytes = next;
+      if (group + 1 < kScaleGroups) next = load_halves(own_half, group + 1);
+      ptx::store_shared(first + offset, widen(bytes.first, scales.at[group]));
+      ptx::store_shared((first ^ 16) + offset, widen(bytes.second, scales.at[group]));
+    }
+  }
+
+  const HopperArgs& args_;
+  int thread_;  ///< Among those of the value warps.
+  float latent_scale_ = 1;
+  float rope_scale_ = 1;
+};
 
 }  // namespace pagewarp::mla

@@ -1,15 +1,14 @@
 // The shared memory of the Hopper kernel, through which its warpgroups meet.
 #pragma once
 
-#include "device/block_scan.cuh"
 #include "device/ptx/mbarrier.cuh"
 #include "device/ptx/memory.cuh"
 #include "device/ptx/thread.cuh"
 #include "device/tile.cuh"
 #include "device/types.h"
 #include "device/warp.cuh"
+#include "mla/kernels/hopper_loads.cuh"
 #include "mla/kernels/problem.h"
-#include "mla/kernels/task.cuh"
 #include "mla/kernels/work.h"
 
 namespace pagewarp::mla {
@@ -27,17 +26,6 @@ constexpr int kValueBarrier = 2;
 using StageTile = Tile<kTileRows, (kLatentDim + kRopeDim) * 2>;
 using Panel = Tile<kTileRows, 128>;
 constexpr int kRopeChunk = kLatentDim / 8;
-
-/// What a stage holds: a task's queries, or one of its steps. One with no rows ends the work.
-struct alignas(16) Load {
-  Task task;
-  int step;  ///< For the queries, one before the task's first.
-  int group;
-
-  [[nodiscard]] PW_INLINE bool is_end() const { return task.rows == 0; }
-  [[nodiscard]] PW_INLINE bool has_keys() const { return step >= task.first_step; }
-  [[nodiscard]] PW_INLINE bool is_last() const { return step + 1 == task.end_step; }
-};
 
 /// One wgmma operand of 64 rows and 32 bytes, under the 32-byte swizzle.
 struct Strip {
@@ -58,25 +46,44 @@ struct Strip {
 /// For the two rows of a quad.
 using RowFactors = Vector<float, 2>;
 
+constexpr int kFactorBytes = 32 * sizeof(RowFactors);
+constexpr int kStageWordBytes = 40;
+
+// Offsets in shared memory, after the stages' tiles.
+constexpr int kQueryRope = kStages * StageTile::kBytes;
+constexpr int kQueryTail = kQueryRope + Panel::kBytes;
+constexpr int kFactors = kQueryTail + Strip::kBytes;
+constexpr int kLoadRecords = kFactors + (2 * kFactorBytes);
+constexpr int kStageWords = kLoadRecords + Loads::kBytes;
+static_assert(kStageWords + (kStages * kStageWordBytes) <= 227 * 1024);
+
+PW_INLINE Loads block_loads() { return Loads(ptx::shared_base() + kLoadRecords); }
+
 /// Load number n goes into stage n % kStages.
 class Stage {
  public:
-  static constexpr int kLoads = 8;  ///< Records kept, as they are made ahead of their stages.
+  /// For a constant from -2 * kStages up.
+  static PW_INLINE Stage of_load(int number) {
+    const auto shifted = static_cast<u32>(number + (2 * kStages));
+    return {shifted % kStages, (shifted / kStages) & 1U};
+  }
 
-  explicit PW_INLINE Stage(int load) : load_(load) {}
+  [[nodiscard]] PW_INLINE Stage next() const {
+    return index_ == kStages - 1 ? Stage{0, parity_ ^ 1U} : Stage{index_ + 1, parity_};
+  }
 
   /// One thread calls this, before a block-wide barrier.
   static PW_INLINE void initialize() {
     for (int i = 0; i < kStages; ++i) {
       // Without widening, each thread's copies arrive by themselves.
-      ptx::mbarrier_init(Stage(i).full(), kValueWarps * (kWidens ? 1 : 33));
-      ptx::mbarrier_init(Stage(i).weighed(), kScoreWarps);
-      ptx::mbarrier_init(Stage(i).used(), 1);
+      ptx::mbarrier_init(of_load(i).full(), kValueWarps * (kWidens ? 1 : 33));
+      ptx::mbarrier_init(of_load(i).weighed(), kScoreWarps);
+      ptx::mbarrier_init(of_load(i).used(), 1);
     }
   }
 
   [[nodiscard]] PW_INLINE StageTile tile() const {
-    return {ptx::shared_base() + (index() * StageTile::kBytes)};
+    return {ptx::shared_base() + (index_ * StageTile::kBytes)};
   }
 
   /// The rotary channels, which the step's weights replace.
@@ -87,11 +94,6 @@ class Stage {
   // The channels of the queries that registers have no room for.
   static PW_INLINE Panel query_rope() { return {ptx::shared_base() + kQueryRope}; }
   static PW_INLINE Strip query_tail() { return {ptx::shared_base() + kQueryTail}; }
-
-  [[nodiscard]] PW_INLINE ptx::SharedAddress record() const {
-    return ptx::shared_base() + kRecords + ((load_ & (kLoads - 1)) * sizeof(Load));
-  }
-  [[nodiscard]] PW_INLINE Load load() const { return ptx::load_shared<Load>(record()); }
 
   // This quad's factors for the sums so far, and for the final ones. Few steps have any, so there
   // is one place for each, which is free once the previous stage has been used.
@@ -110,41 +112,33 @@ class Stage {
 
   /// The value warps arrive here once the stage is filled.
   [[nodiscard]] PW_INLINE ptx::SharedAddress full() const {
-    return ptx::shared_base() + kBarriers + (index() * kBarrierBytes);
+    return ptx::shared_base() + kStageWords + (index_ * kStageWordBytes);
   }
-  PW_INLINE void wait_until_full() const { ptx::mbarrier_wait(full(), parity()); }
+  PW_INLINE void wait_until_full() const { ptx::mbarrier_wait(full(), parity_); }
 
   /// A score warp has done with the stage, and has left its weights and factors there.
   PW_INLINE void hand_over() const {
     if (lane_index() == 0) ptx::mbarrier_arrive(weighed());
   }
-  PW_INLINE void wait_until_weighed() const { ptx::mbarrier_wait(weighed(), parity()); }
+  PW_INLINE void wait_until_weighed() const { ptx::mbarrier_wait(weighed(), parity_); }
 
   /// One thread calls this, once every value warp has done with the stage and its factors.
   PW_INLINE void mark_used() const { ptx::mbarrier_arrive(used()); }
-  PW_INLINE void wait_until_used() const { ptx::mbarrier_wait(used(), parity()); }
+  PW_INLINE void wait_until_used() const { ptx::mbarrier_wait(used(), parity_); }
 
  private:
-  static constexpr int kFactorBytes = 32 * sizeof(RowFactors);
-  static constexpr int kBarrierBytes = 40;
-  static constexpr int kQueryRope = kStages * StageTile::kBytes;
-  static constexpr int kQueryTail = kQueryRope + Panel::kBytes;
-  static constexpr int kFactors = kQueryTail + Strip::kBytes;
-  static constexpr int kRecords = kFactors + (2 * kFactorBytes);
-  static constexpr int kBarriers = kRecords + (kLoads * sizeof(Load));
-  static_assert(kBarriers + (kStages * kBarrierBytes) <= 227 * 1024);
+  PW_INLINE Stage(u32 index, u32 parity) : index_(index), parity_(parity) {}
 
-  [[nodiscard]] PW_INLINE u32 index() const { return load_ % kStages; }
-  [[nodiscard]] PW_INLINE u32 parity() const { return (load_ / kStages) & 1U; }
   [[nodiscard]] PW_INLINE ptx::SharedAddress weighed() const { return full() + 8; }
   [[nodiscard]] PW_INLINE ptx::SharedAddress used() const { return full() + 16; }
 
-  u32 load_;
+  u32 index_;
+  u32 parity_;
 };
 
-/// The row of the tile that half 0 or 1 of this thread's fragments is in.
-PW_INLINE int fragment_row(int half) {
-  return ((ptx::thread_index() & 96) >> 1) + quad_index() + (8 * half);
+/// The row of the tile that half 0 or 1 of a thread's fragments is in.
+constexpr int fragment_row(int thread, int half) {
+  return ((thread & 96) >> 1) + ((thread & 31) >> 2) + (8 * half);
 }
 
 }  // namespace pagewarp::mla

@@ -9,6 +9,7 @@
 #include "device/softmax.cuh"
 #include "device/types.h"
 #include "device/warp.cuh"
+#include "mla/kernels/hopper_loads.cuh"
 #include "mla/kernels/hopper_memory.cuh"
 #include "mla/kernels/problem.h"
 #include "mla/kernels/task.cuh"
@@ -50,6 +51,10 @@ PW_INLINE void take_queries(Stage stage, QueryOperands& queries) {
   ptx::sync_named(kScoreBarrier, kScoreWarps * 32);
 }
 
+/// The products that are still running when the previous step is handed over.
+constexpr int kLateSteps = (kConfig.variant & 6) * 3 / 2;
+constexpr bool kHoldsBack = !kWidens && (kConfig.variant & 1) == 0;
+
 PW_INLINE void start_scores(Stage stage, const QueryOperands& queries, Softmax::Scores& scores) {
   const StageTile keys = stage.tile();
   ptx::wgmma_fence();
@@ -63,11 +68,13 @@ PW_INLINE void start_scores(Stage stage, const QueryOperands& queries, Softmax::
   PW_UNROLL
   for (int step = 0; step < kHeldSteps; ++step) {
     ptx::wgmma<kConfig.type, false>(scores, queries[step], keys.descriptor(step), true);
+    if (kLateSteps > 0 && step == kHeldSteps - 1 - kLateSteps) ptx::wgmma_commit();
   }
   ptx::wgmma_commit();
 }
 
-PW_INLINE void hide_keys(const Problem& problem, Stage stage, Softmax::Scores& scores) {
+PW_INLINE void hide_keys(const Problem& problem, Stage stage, int number, bool may_hide,
+                         Softmax::Scores& scores) {
   if constexpr (kConfig.sparse) {
     const auto bits = ptx::load_shared<Vector<u32, 2>>(stage.key_bits());
     if ((bits.at[0] & bits.at[1]) == ~0U) return;
@@ -77,13 +84,13 @@ PW_INLINE void hide_keys(const Problem& problem, Stage stage, Softmax::Scores& s
       if ((mine & (1U << (column_of(i) % 32))) == 0) scores[i] = minus_infinity();
     }
   } else {
-    const Load load = stage.load();
-    const int first_key = load.step * kStepKeys;
-    if (first_key + kStepKeys <= load.task.first_limit) return;
+    if (!may_hide) return;
+    const Load load = block_loads()[number];
+    const Task task = block_loads().task_of(load.kind());
     PW_UNROLL
     for (int half = 0; half < 2; ++half) {
-      const int visible =
-          load.task.limit_of(problem, fragment_row(half)) - first_key - (2 * lane_in_quad());
+      const int visible = task.limit_of(problem, fragment_row(ptx::thread_index(), half)) -
+                          load.first_key - (2 * lane_in_quad());
       PW_UNROLL
       for (int i = 0; i < kScoreCount; ++i) {
         if (half_of(i) == half && column_of(i) >= visible) scores[i] = minus_infinity();
@@ -92,76 +99,94 @@ PW_INLINE void hide_keys(const Problem& problem, Stage stage, Softmax::Scores& s
   }
 }
 
-/// Leaves the weights of load number `index` in its stage.
-PW_INLINE void weigh(int index, bool is_first, Softmax& softmax, Softmax::Scores& scores,
-                     float scale) {
-  const Stage stage(index);
+/// Leaves the weights in the stage.
+PW_INLINE void weigh(Stage previous, Stage stage, bool is_first, Softmax& softmax,
+                     Softmax::Scores& scores, float scale) {
   Softmax::Weights weights;
   const Rescale rescale = softmax.step(scores, {scale, scale}, weights);
-  const bool rescales = rescale.needed && !is_first;
-  if (lane_index() == 0) ptx::store_shared(stage.rescale_flag(), static_cast<u8>(rescales));
-  if (rescales) {
-    Stage(index - 1).wait_until_used();
-    if (lane_in_quad() == 0) {
-      ptx::store_shared(Stage::rescale_factors(),
-                        RowFactors{{rescale.factor[0], rescale.factor[1]}});
-    }
-  }
   ptx::sync_named(kScoreBarrier, kScoreWarps * 32);  // Every warp has read the rotary channels.
   PW_UNROLL
   for (int step = 0; step < kStepKeys / 16; ++step) {
     ptx::store_matrices(Panel::moved(operand_address(stage.last_panel()), 0, 2 * step),
                         weights[step]);
   }
+  const bool rescales = rescale.needed && !is_first;
+  if (lane_index() == 0) ptx::store_shared(stage.rescale_flag(), static_cast<u8>(rescales));
+  if (rescales) {
+    previous.wait_until_used();
+    if (lane_in_quad() == 0) {
+      ptx::store_shared(Stage::rescale_factors(),
+                        RowFactors{{rescale.factor[0], rescale.factor[1]}});
+    }
+  }
+}
+
+PW_INLINE void finish_rows(const RunArgs& args, const Task& task, const Softmax& softmax,
+                           float scale) {
+  PW_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const RowTotal total = softmax.total(half, scale);
+    if (lane_in_quad() == 0 && fragment_row(ptx::thread_index(), half) < task.rows) {
+      ptx::store_shared(
+          Stage::final_factors() + (4 * half),
+          finish_row(args, task, fragment_row(ptx::thread_index(), half), total, true));
+    }
+  }
+}
+
+/// Lets wgmma see the weights, and whatever cp.async has brought.
+PW_INLINE void fence_stages() {
   ptx::fence_async_proxy();
   ptx::sync_warp();
 }
 
-PW_INLINE void finish_rows(const RunArgs& args, int index, const Softmax& softmax, float scale) {
-  const Task task = Stage(index).load().task;
-  Stage(index - 1).wait_until_used();
-  PW_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    const RowTotal total = softmax.total(half, scale);
-    if (lane_in_quad() == 0 && fragment_row(half) < task.rows) {
-      ptx::store_shared(Stage::final_factors() + (4 * half),
-                        finish_row(args, task, fragment_row(half), total, true));
-    }
-  }
-  ptx::sync_warp();
-}
-
 PW_INLINE void run_score_warps(const RunArgs& args) {
+  const Loads loads = block_loads();
   const float scale = ptx::shuffle(score_scale(args.problem), 0);
+  Stage stage = Stage::of_load(0);
   PW_NO_UNROLL
-  for (int index = 0;;) {
-    Stage(index).wait_until_full();
-    const Load first = Stage(index).load();
-    const int steps = ptx::shuffle(first.is_end() ? 0 : first.task.end_step - 1 - first.step, 0);
-    if (steps == 0) return;
+  for (int number = 0;; ++number, stage = stage.next()) {
+    stage.wait_until_full();
+    const LoadKind kind{ptx::shuffle(loads[number].kind().bits, 0)};
+    if (kind.is(LoadKind::kEnd)) return;
+    const Task task = loads.task_of(kind);
+    const int first = number + 1;
+    const int last = number + ptx::shuffle(task.end_step - task.first_step, 0);
+    const int first_masked =
+        first + ptx::shuffle((greater(task.first_limit, 0) / kStepKeys) - task.first_step, 0);
     QueryOperands queries;
-    take_queries(Stage(index), queries);
+    take_queries(stage, queries);
 
     Softmax softmax;
-    const int last = index + steps;
+    Stage previous = stage;
     PW_NO_UNROLL
-    while (index < last) {
-      const Stage previous(index);
-      const Stage stage(++index);
-      Softmax::Scores scores;
-      if constexpr ((kConfig.variant & 1) != 0) previous.hand_over();
+    do {
+      previous = stage;
+      stage = stage.next();
+      ++number;
+      if constexpr (!kHoldsBack) {
+        fence_stages();
+        previous.hand_over();
+      }
       stage.wait_until_full();
-      if constexpr (!kWidens) ptx::fence_async_proxy();
+      if constexpr (!kWidens) fence_stages();
+      Softmax::Scores scores;
       start_scores(stage, queries, scores);
-      // Held back until now, the previous step's value products run under this step's softmax.
-      if constexpr ((kConfig.variant & 1) == 0) previous.hand_over();
+      if constexpr (kHoldsBack) {
+        // Held back until now, the previous step's value products run under this step's softmax.
+        ptx::wgmma_wait<(kLateSteps > 0 ? 1 : 0)>();
+        previous.hand_over();
+      }
       ptx::wgmma_wait<0>();
       ptx::pin_registers(scores);
-      hide_keys(args.problem, stage, scores);
-      weigh(index, index + steps == last + 1, softmax, scores, scale);
-    }
-    finish_rows(args, index, softmax, scale);
-    Stage(index++).hand_over();
+      hide_keys(args.problem, stage, number, number >= first_masked, scores);
+      weigh(previous, stage, number == first, softmax, scores, scale);
+    } while (number < last);
+
+    previous.wait_until_used();
+    finish_rows(args, loads.task_of(kind), softmax, scale);
+    fence_stages();
+    stage.hand_over();
   }
 }
 

@@ -9,7 +9,9 @@
 #include "device/tile.cuh"
 #include "device/types.h"
 #include "device/warp.cuh"
+#include "mla/kernels/hopper_args.h"
 #include "mla/kernels/hopper_fill.cuh"
+#include "mla/kernels/hopper_loads.cuh"
 #include "mla/kernels/hopper_memory.cuh"
 #include "mla/kernels/problem.h"
 #include "mla/kernels/task.cuh"
@@ -37,12 +39,13 @@ PW_INLINE void start_sums(Stage stage, int side, bool is_first, Sums& sums) {
   ptx::wgmma_commit();
 }
 
-PW_INLINE void write_partial(const RunArgs& args, const Task& task, int side, const Sums& sums) {
+PW_INLINE void write_partial(const RunArgs& args, const Task& task, int thread, const Sums& sums) {
   PW_UNROLL
   for (int half = 0; half < 2; ++half) {
-    if (fragment_row(half) >= task.rows) continue;
-    float* row = args.partials.rows + (i64{task.partial_row + fragment_row(half)} * kLatentDim) +
-                 (side * kOwnColumns) + (2 * lane_in_quad());
+    if (fragment_row(thread, half) >= task.rows) continue;
+    float* row = args.partials.rows +
+                 (i64{task.partial_row + fragment_row(thread, half)} * kLatentDim) +
+                 ((thread >> 7) * kOwnColumns) + (2 * (thread & 3));
     PW_UNROLL
     for (int i = 2 * half; i < kOwnColumns / 2; i += 4) {
       ptx::store_global(reinterpret_cast<Vector<float, 2>*>(row + column_of(i)),
@@ -51,13 +54,13 @@ PW_INLINE void write_partial(const RunArgs& args, const Task& task, int side, co
   }
 }
 
-PW_INLINE void write_output(const Problem& problem, const Task& task, int side, const Sums& sums,
+PW_INLINE void write_output(const Problem& problem, const Task& task, int thread, const Sums& sums,
                             RowFactors factors) {
   PW_UNROLL
   for (int half = 0; half < 2; ++half) {
-    const RowPlace place = task.place_of(problem, fragment_row(half));
-    u8* row =
-        problem.out.row(place.token, place.head) + (side * kOwnColumns * 2) + (16 * lane_in_quad());
+    const RowPlace place = task.place_of(problem, fragment_row(thread, half));
+    u8* row = problem.out.row(place.token, place.head) + ((thread >> 7) * kOwnColumns * 2) +
+              (16 * (thread & 3));
     PW_UNROLL
     for (int span = 0; span < kOwnColumns / 32; ++span) {
       Vector<u32, 4> words;
@@ -68,64 +71,86 @@ PW_INLINE void write_output(const Problem& problem, const Task& task, int side, 
             ptx::pack<kConfig.type>(sums[i] * factors.at[half], sums[i + 1] * factors.at[half]);
       }
       quad_transpose(words);
-      if (fragment_row(half) < task.rows) {
+      if (fragment_row(thread, half) < task.rows) {
         ptx::store_global(reinterpret_cast<Vector<u32, 4>*>(row + (64 * span)), words);
       }
     }
   }
 }
 
-/// Turn number n uses load n, starts the copies of load n + 3, and looks up the keys of the next.
-PW_INLINE void run_value_warps(const RunArgs& args, int side) {
+PW_INLINE void write_rows(const RunArgs& args, const Task& task, int thread, const Sums& sums,
+                          RowFactors factors) {
+  if (task.partial_row >= 0) {
+    write_partial(args, task, thread, sums);
+  } else {
+    write_output(args.problem, task, thread, sums, factors);
+  }
+}
+
+/// The kinds of the loads that have been started and not yet used.
+class KindQueue {
+ public:
+  /// 0 is the oldest.
+  PW_INLINE LoadKind operator[](int i) const { return {(bytes_ >> (8 * i)) & 0xFFU}; }
+  PW_INLINE void push(LoadKind kind) { bytes_ = (bytes_ >> 8) | (kind.bits << 16); }
+
+ private:
+  u32 bytes_ = 0;
+};
+
+/// Turn n uses load n and starts load n + 3 in its place. While its products run, it finds the
+/// addresses of that one, looks up the keys of load n + 4, and plans load n + 5.
+PW_INLINE void run_value_warps(const HopperArgs& args, int side) {
+  constexpr int kFirstTurn = -kStages - 2;
+  constexpr bool kHalves = (kConfig.variant & 8) == 0;
+  const Loads loads = block_loads();
+  Filler filler(args);
+  Stage stage = Stage::of_load(kFirstTurn);
+  KindQueue kinds;
+  Entries entries{};
   Sums sums;
-  int entry = -1;
   PW_NO_UNROLL
-  for (int index = -kStages - 1;; ++index) {
-    const Stage stage(index);
-    const Stage planned(index + kStages + 1);
-    if (ptx::thread_index() == kScoreWarps * 32) plan_load(args, index + kStages + 1);
+  for (int turn = kFirstTurn; !kinds[0].is(LoadKind::kEnd); ++turn, stage = stage.next()) {
+    const LoadKind kind = kinds[0];
+    if (kind.bits != 0) stage.wait_until_weighed();
+    if (kind.is(LoadKind::kKeys)) start_sums(stage, side, kind.is(LoadKind::kFirst), sums);
 
-    enum : int { kEnd = 1, kKeys = 2, kFirst = 4, kLast = 8 };
-    int kind = 0;
-    if (index >= 0) {
-      const Load load = stage.load();
-      kind = ptx::shuffle((load.is_end() ? kEnd : 0) | (load.has_keys() ? kKeys : 0) |
-                              (load.step == load.task.first_step ? kFirst : 0) |
-                              (load.is_last() ? kLast : 0),
-                          0);
-      if ((kind & kEnd) != 0) return;
+    filler.refresh();
+    if constexpr (kWidens && kHalves) {
+      if (kinds[1].is(LoadKind::kKeys)) filler.widen_row(stage.next(), 1);
+      if (kinds[1].bits != 0) filler.publish(stage.next());
     }
-    if constexpr (kWidens && (kConfig.variant & 8) != 0) {
-      if (index + kStages > 0) finish_fill(args.problem.cache, Stage(index + kStages - 1));
-    }
-    if (index >= 0) stage.wait_until_weighed();
-    if ((kind & kKeys) != 0) {
-      start_sums(stage, side, (kind & kFirst) != 0, sums);
-      if constexpr (kWidens && (kConfig.variant & 8) == 0) {
-        finish_fill(args.problem.cache, Stage(index + kStages - 1));
-      }
-      ptx::wgmma_wait<0>();
-      ptx::pin_registers(sums);
-    } else if constexpr (kWidens && (kConfig.variant & 8) == 0) {
-      if (index + kStages > 0) finish_fill(args.problem.cache, Stage(index + kStages - 1));
-    }
+    if (filler.leads(0)) loads.plan(args, turn + kStages + 2);
+    const Load load = loads[turn + kStages];
+    kinds.push({ptx::shuffle(load.kind().bits, 0)});
+    const bool boxed = !kWidens && !kConfig.sparse && kinds[2].is(LoadKind::kBoxed);
+    const int page = entries.at[0];
+    Sources sources{};
+    if (!boxed) filler.locate(stage, load, kinds[2], entries, sources);
+    entries = filler.look_up(loads[turn + kStages + 1]);
+
+    ptx::wgmma_wait<0>();
+    ptx::pin_registers(sums);
     RowFactors finish{};
-    if ((kind & kLast) != 0) finish = ptx::load_shared<RowFactors>(Stage::final_factors());
+    if (kind.is(LoadKind::kLast)) finish = ptx::load_shared<RowFactors>(Stage::final_factors());
     ptx::sync_named(kValueBarrier, kValueWarps * 32);
-    if (index >= 0 && ptx::thread_index() == kScoreWarps * 32) stage.mark_used();
-
-    // A load that followed the copies would return only after them.
-    const int next_entry = look_up(args.problem, planned.load());
-    if (index + kStages >= 0) start_fill(args, Stage(index + kStages), entry);
-    entry = next_entry;
-    if constexpr ((kConfig.variant & 2) == 0) prefetch_keys(args, planned.load(), entry);
-
-    if ((kind & kLast) == 0) continue;
-    const Task task = stage.load().task;
-    if (task.partial_row >= 0) {
-      write_partial(args, task, side, sums);
+    if (boxed) {
+      filler.start_boxes(stage, load.first_key, page);
     } else {
-      write_output(args.problem, task, side, sums, finish);
+      filler.start(stage, kinds[2], sources);
+    }
+    if (kind.bits != 0 && filler.leads(1)) stage.mark_used();
+
+    if (kind.is(LoadKind::kLast))
+      write_rows(args.run, loads.task_of(kind), filler.thread(), sums, finish);
+    if constexpr (kWidens) {
+      filler.refresh();
+      ptx::wait_copies<1>();
+      if (kinds[1].is(LoadKind::kKeys)) {
+        PW_NO_UNROLL
+        for (int i = 0; i < (kHalves ? 1 : 2); ++i) filler.widen_row(stage.next().next(), i);
+      }
+      if (!kHalves && kinds[1].bits != 0) filler.publish(stage.next().next());
     }
   }
 }

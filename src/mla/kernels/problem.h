@@ -31,7 +31,7 @@ struct CacheRows {
   i64 slot_stride;
 
   [[nodiscard]] constexpr const u8* row(int page, int slot) const {
-    return data + (page * page_stride) + (slot * slot_stride);
+    return data + (static_cast<u32>(page) * page_stride) + (static_cast<u32>(slot) * slot_stride);
   }
 };
 

@@ -23,6 +23,17 @@ PW_INLINE bool is_short_scale(float scale) {
   return (ptx::bits_of(scale) & 0xFFFFU) == 0 && ptx::bits_of(scale) < ptx::bits_of(256.0F);
 }
 
+PW_INLINE bool are_short_scales(Vector<float, 4> scales) {
+  u32 any = 0;
+  u32 largest = 0;
+  PW_UNROLL
+  for (const float scale : scales.at) {
+    any |= ptx::bits_of(scale);
+    largest = greater(largest, ptx::bits_of(scale));
+  }
+  return is_short_scale(ptx::float_from_bits(largest | (any & 0xFFFFU)));
+}
+
 /// The same as `widen` to bfloat16, in fewer instructions, but the code of NaN counts as 480.
 PW_INLINE Vector<u32, 4> widen_short(Vector<u32, 2> bytes, float scale) {
   // A byte's fields, moved to a bfloat16's, give its value / 2^120.

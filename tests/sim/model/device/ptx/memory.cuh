@@ -87,4 +87,9 @@ inline u32 count_arrival(u32* address, u32 last, PW_SITE) {
   return old;
 }
 
+template <class T>
+T* settled(T* address) {
+  return address;
+}
+
 }  // namespace pagewarp::ptx

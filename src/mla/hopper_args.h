@@ -1,0 +1,13 @@
+// The tensor maps through which the Hopper kernel loads whole steps of a 16-bit cache.
+#pragma once
+
+#include "mla/kernels/hopper_args.h"
+#include "mla/kernels/problem.h"
+#include "mla/kernels/work.h"
+#include "runtime/cuda_device.h"
+
+namespace pagewarp::mla {
+
+HopperArgs hopper_arguments(CudaDevice& device, const Config& config, const RunArgs& run);
+
+}  // namespace pagewarp::mla

@@ -1,0 +1,16 @@
+// The arguments of the Hopper kernel.
+#pragma once
+
+#include "device/types.h"
+#include "mla/kernels/work.h"
+
+namespace pagewarp::mla {
+
+struct HopperArgs {
+  TensorMap latent_map;  ///< Axes: 64 channels, slot, panel, page. A box is a step.
+  TensorMap rope_map;
+  bool has_maps;  ///< If not, cp.async loads every step.
+  RunArgs run;
+};
+
+}  // namespace pagewarp::mla
