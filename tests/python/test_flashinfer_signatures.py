@@ -116,6 +116,66 @@ SIGNATURES = {
     """,
 }
 
+DEEPSEEK_SIGNATURES = {
+    "BatchMLAPagedAttentionWrapper.__init__": """
+        float_workspace_buffer, use_cuda_graph=False, qo_indptr=None, kv_indptr=None,
+        kv_indices=None, kv_len_arr=None, backend='auto', fp8q_backend='auto'
+    """,
+    "BatchMLAPagedAttentionWrapper.plan": """
+        qo_indptr=None, kv_indptr=None, kv_indices=None, kv_len_arr=None, num_heads=None,
+        head_dim_ckv=None, head_dim_kpe=None, page_size=None, causal=None, sm_scale=None,
+        q_data_type=None, kv_data_type=None, use_profiler=False, *, metadata=None,
+        cum_seq_lens_q=None, block_tables=None, seq_lens=None, max_q_len=None, query_layout=None,
+        kv_cache_layout=None, lse_mode='none', output_dtype=None, output_scale='none',
+        scale_mode='default', skip_softmax=False, enable_pdl=None, use_sinks=False
+    """,
+    "BatchMLAPagedAttentionWrapper.run": """
+        q_nope=None, q_pe=None, ckv_cache=None, kpe_cache=None, out=None, lse=None,
+        return_lse=False, profiler_buffer=None, kv_len=None, page_table=None,
+        return_lse_base_on_e=False, o_scale=None, *, query=None, kv_cache=None, ckv_scale=None,
+        ckv_scale_arr=None, kpe_scale=None, q_scale=None, sinks=None,
+        skip_softmax_threshold_scale_factor=None, bmm1_scale=None, bmm2_scale=None
+    """,
+    "mla.trtllm_batch_decode_with_kv_cache_mla": """
+        kv_cache, workspace_buffer, qk_nope_head_dim, kv_lora_rank, qk_rope_head_dim, block_tables,
+        seq_lens, max_seq_len, sparse_mla_top_k=0, out=None, bmm1_scale=1.0, bmm2_scale=1.0,
+        sinks=None, skip_softmax_threshold_scale_factor=None, enable_pdl=None, backend='auto',
+        is_var_seq=True, uses_shared_paged_kv_idx=True, lse=None, return_lse=False,
+        cute_dsl_impl='auto', kv_scale_format='auto', cum_seq_lens_q=None, max_q_len=None,
+        multi_ctas_kv_counter_buffer=None, sparse_mla_top_k_lens=None, enable_dcp=False, cp_world=1,
+        cp_rank=0, causal_seqlens_kv_global=None, use_fp16_softmax=None, return_lse_base=None,
+        batch_invariant=False
+    """,
+    "mla.xqa_batch_decode_with_kv_cache_mla": """
+        kv_cache, workspace_buffer, qk_nope_head_dim, kv_lora_rank, qk_rope_head_dim, block_tables,
+        seq_lens, max_seq_len, out=None, bmm1_scale=1.0, bmm2_scale=1.0, sinks=None, enable_pdl=None
+    """,
+    "fp8_paged_mqa_logits": """
+        kv_fused, weights, block_tables, seq_lens, max_seq_len, *, output_dtype=torch.float32,
+        epi_dtype=torch.float32, acc_dtype=torch.float32, schedule_meta=None, out=None
+    """,
+    "fp4_paged_mqa_logits": """
+        q_sf, kv_fused, weights, block_tables, seq_lens, max_seq_len, *, sf_vec_size=32,
+        output_dtype=torch.bfloat16, epi_dtype=torch.float32, is_kv_sf_interleaved=False,
+        schedule_meta=None, out=None
+    """,
+    "compute_paged_mqa_logits_schedule": """
+        device=None, *, next_n=1, variant='fp8', use_gpu_kernel=True, out=None
+    """,
+    "top_k": """
+        k, sorted=False, deterministic=False, tie_break=<TopKTieBreak.NONE: 0>, dsa_graph_safe=False
+    """,
+    "top_k_page_table_transform": """
+        src_page_table, lengths, k, row_to_batch=None, deterministic=False,
+        tie_break=<TopKTieBreak.NONE: 0>, dsa_graph_safe=False, row_starts=None,
+        page_table_row_starts=None, *, page_size=1, out=None, out_raw_indices=None
+    """,
+    "top_k_ragged_transform": """
+        offsets, lengths, k, deterministic=False, tie_break=<TopKTieBreak.NONE: 0>,
+        dsa_graph_safe=False, row_starts=None
+    """,
+}
+
 # Arguments that cannot change a result, with a value that is not the default.
 HINTS = {
     "backend": "fa3",
@@ -150,9 +210,9 @@ def spelled(function):
     return str(inspect.Signature(bare))[1:-1]
 
 
-@pytest.mark.parametrize("name", SIGNATURES)
+@pytest.mark.parametrize("name", SIGNATURES | DEEPSEEK_SIGNATURES)
 def test_keywords_and_defaults(name):
-    assert spelled(find(name)) == " ".join(SIGNATURES[name].split())
+    assert spelled(find(name)) == " ".join((SIGNATURES | DEEPSEEK_SIGNATURES)[name].split())
 
 
 @pytest.mark.parametrize("name", WRAPPERS)
@@ -222,6 +282,8 @@ def test_install_gives_what_vllm_imports():
         from flashinfer.cascade import merge_state
         from flashinfer.decode import _get_range_buf, get_seq_lens
         from flashinfer.decode import fast_decode_plan, trtllm_batch_decode_with_kv_cache
+        from flashinfer.decode import trtllm_batch_decode_with_kv_cache_mla
+        from flashinfer.mla import BatchMLAPagedAttentionWrapper
         from flashinfer.prefill import trtllm_batch_context_with_kv_cache
         from flashinfer.utils import (
             FP4Tensor, _get_range_buf, get_device_sm_count,

@@ -9,15 +9,27 @@ import sys
 
 from pagewarp.flashinfer import (
     attention,
+    attn_scores,
     cascade,
     decode,
+    mla,
     page,
     prefill,
     quantization,
     sparse,
+    topk,
     utils,
 )
 from pagewarp.flashinfer.attention import BatchAttention
+from pagewarp.flashinfer.attn_scores import (
+    compute_paged_mqa_logits_schedule,
+    fp4_paged_mqa_logits,
+    fp8_paged_mqa_logits,
+    min_block_table_width,
+    padded_context_len,
+    padded_seq_len,
+    precompile_paged_mqa_logits,
+)
 from pagewarp.flashinfer.cascade import (
     MultiLevelCascadeAttentionWrapper,
     merge_state,
@@ -31,6 +43,7 @@ from pagewarp.flashinfer.decode import (
     fast_decode_plan,
     single_decode_with_kv_cache,
 )
+from pagewarp.flashinfer.mla import BatchMLAPagedAttentionWrapper
 from pagewarp.flashinfer.page import (
     append_paged_kv_cache,
     append_paged_mla_kv_cache,
@@ -47,6 +60,12 @@ from pagewarp.flashinfer.prefill import (
 )
 from pagewarp.flashinfer.quantization import packbits, segment_packbits
 from pagewarp.flashinfer.sparse import BlockSparseAttentionWrapper
+from pagewarp.flashinfer.topk import (
+    TopKTieBreak,
+    top_k,
+    top_k_page_table_transform,
+    top_k_ragged_transform,
+)
 
 # The release whose signatures these are.
 __version__ = "0.7.8+pagewarp"
@@ -56,26 +75,37 @@ __all__ = [
     "BatchAttentionWithAttentionSinkWrapper",
     "BatchDecodeWithAttentionSinkWrapper",
     "BatchDecodeWithPagedKVCacheWrapper",
+    "BatchMLAPagedAttentionWrapper",
     "BatchPrefillWithPagedKVCacheWrapper",
     "BatchPrefillWithRaggedKVCacheWrapper",
     "BlockSparseAttentionWrapper",
     "CUDAGraphBatchDecodeWithPagedKVCacheWrapper",
     "MultiLevelCascadeAttentionWrapper",
+    "TopKTieBreak",
     "append_paged_kv_cache",
     "append_paged_mla_kv_cache",
     "attention",
+    "attn_scores",
     "cascade",
+    "compute_paged_mqa_logits_schedule",
     "decode",
     "fast_decode_plan",
+    "fp4_paged_mqa_logits",
+    "fp8_paged_mqa_logits",
     "get_batch_indices_positions",
     "get_seq_lens",
     "install",
     "merge_state",
     "merge_state_in_place",
     "merge_states",
+    "min_block_table_width",
+    "mla",
     "nvfp4_quantize_append_paged_kv_cache_with_slot_mapping",
     "packbits",
+    "padded_context_len",
+    "padded_seq_len",
     "page",
+    "precompile_paged_mqa_logits",
     "prefill",
     "quantization",
     "segment_packbits",
@@ -83,6 +113,10 @@ __all__ = [
     "single_prefill_with_kv_cache",
     "single_prefill_with_kv_cache_return_lse",
     "sparse",
+    "top_k",
+    "top_k_page_table_transform",
+    "top_k_ragged_transform",
+    "topk",
     "utils",
 ]
 

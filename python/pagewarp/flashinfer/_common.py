@@ -15,6 +15,7 @@ Scale = float | torch.Tensor | None
 
 LOG2_E = 1.4426950408889634
 APPROXIMATE = "attention is always exact and dense"
+NO_PROFILER = "the kernels have no built-in profiler"
 NVFP4 = "NVFP4 caches are not supported"
 
 

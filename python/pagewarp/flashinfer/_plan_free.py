@@ -8,18 +8,22 @@ from __future__ import annotations
 
 import math
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 
 from pagewarp._attention import AttentionPlan, BlockTable
+from pagewarp._mla import MlaPlan
 from pagewarp._options import Positions, TreeMask
 from pagewarp.flashinfer import _common
 from pagewarp.flashinfer._common import APPROXIMATE, Cache, DType
 from pagewarp.flashinfer.utils import FP4Tensor, _ceil_pow2, _multiples
 
+_PlanT = TypeVar("_PlanT", AttentionPlan, MlaPlan)
+
 _MAX_PLANS = 256
-_plans: dict[tuple[object, ...], AttentionPlan] = {}
+_plans: dict[tuple[object, ...], AttentionPlan | MlaPlan] = {}
 _plans_lock = threading.Lock()
 
 _FP4_OUTPUT = "NVFP4 outputs are not supported"
@@ -82,7 +86,7 @@ def trtllm_batch_decode_with_kv_cache(
     if enable_block_sparse_attention or sparse_top_k:
         name = "sparse_top_k" if sparse_top_k else "enable_block_sparse_attention"
         _common.unsupported(operation, name, _ONE_TABLE)
-    _refuse_cache_options(
+    refuse_cache_options(
         operation, kv_cache_sf, uses_shared_paged_kv_idx, skip_softmax_threshold_scale_factor
     )
     options = _options(bmm1_scale, bmm2_scale, window_left, sinks)
@@ -165,7 +169,7 @@ def trtllm_batch_context_with_kv_cache(
         variable_window_token_starts=variable_window_token_starts,
         variable_window_token_ends=variable_window_token_ends,
     )
-    _refuse_cache_options(
+    refuse_cache_options(
         operation, kv_cache_sf, uses_shared_paged_kv_idx, skip_softmax_threshold_scale_factor
     )
     options = _options(bmm1_scale, bmm2_scale, window_left, sinks)
@@ -210,7 +214,7 @@ def xqa_batch_decode_with_kv_cache(
     drafts is [requests, q_len_per_req, heads, dim]. Drafts with no `mask` are causal.
     """
     operation = "xqa_batch_decode_with_kv_cache"
-    _refuse_cache_options(operation, kv_cache_sf, True, None)
+    refuse_cache_options(operation, kv_cache_sf, True, None)
     options = _options(bmm1_scale, bmm2_scale, window_left, sinks)
     queries = _draft_queries(operation, query, q_cu_seq_lens, q_len_per_req, mask, options)
     by_request = out is None and q_cu_seq_lens is None and queries[1] > 1
@@ -221,7 +225,7 @@ def xqa_batch_decode_with_kv_cache(
     return torch.unflatten(out, 0, (len(out) // queries[1], queries[1])) if by_request else out
 
 
-def _refuse_cache_options(
+def refuse_cache_options(
     operation: str, kv_cache_sf: object, shared_table: bool, skip_threshold: float | None
 ) -> None:
     if kv_cache_sf is not None:
@@ -336,22 +340,22 @@ def _attend(
             "they must have 3 axes, and 3 or 4"
         )
     maxima = (_ceil_pow2(requests), _ceil_pow2(query_shape[0]), longest)
-    # On the CPU the schedule is in the plan and not in the workspace, so threads cannot share one.
-    owner = workspace.data_ptr() if query.is_cuda else threading.get_ident()
     key = (
-        *(owner, workspace.nbytes, query.device, maxima, layout),
-        *(query_shape[1:], v.shape[1:], query.dtype, k.dtype, out.dtype),
+        query.device,
+        maxima,
+        layout,
+        query_shape[1:],
+        v.shape[1:],
+        query.dtype,
+        k.dtype,
+        out.dtype,
     )
-    plan = _plans.get(key)
-    if plan is None:
-        plan = _new_plan(query, v if layout == "NHD" else v.transpose(1, 2), out, workspace, maxima)
-        with _plans_lock:
-            if len(_plans) >= _MAX_PLANS:
-                del _plans[next(iter(_plans))]
-            _plans[key] = plan
-    table = BlockTable(
-        _int32(_first_rows(block_tables, requests)), _int32(_first_rows(seq_lens, requests))
-    )
+
+    def make(memory: torch.Tensor | None) -> AttentionPlan:
+        return _new_plan(query, v if layout == "NHD" else v.transpose(1, 2), out, memory, maxima)
+
+    plan = kept_plan(query, workspace, key, make)
+    table = block_table(block_tables, seq_lens, requests)
     plan.schedule(
         query_indptr, table, causal=options["causal"], window_left=options.get("window_left")
     )
@@ -362,11 +366,11 @@ def _new_plan(
     query: torch.Tensor,
     nhd_values: torch.Tensor,
     out: torch.Tensor,
-    workspace: torch.Tensor,
+    workspace: torch.Tensor | None,
     maxima: tuple[int, int, int],
 ) -> AttentionPlan:
     requests, tokens, longest = maxima
-    plan = AttentionPlan(
+    return AttentionPlan(
         query_heads=query.shape[1],
         kv_heads=nhd_values.shape[-2],
         head_dim=query.shape[2],
@@ -379,12 +383,37 @@ def _new_plan(
         max_query_tokens=tokens,
         max_query_len=min(longest, tokens),
         device=query.device,
-        workspace=workspace if query.is_cuda else None,
+        workspace=workspace,
     )
-    # The cache must not keep the caller's buffer alive. It finds the plan by the buffer's address
-    # and size, so the plan runs only while a caller holds that memory.
-    plan._workspace = None
-    return plan
+
+
+def kept_plan(
+    query: torch.Tensor,
+    workspace: torch.Tensor,
+    spec: tuple[object, ...],
+    make: Callable[[torch.Tensor | None], _PlanT],
+) -> _PlanT:
+    """The plan in this workspace that `spec` stands for. `make` takes the workspace to use."""
+    # On the CPU the schedule is in the plan and not in the workspace, so threads cannot share one.
+    owner = workspace.data_ptr() if query.is_cuda else threading.get_ident()
+    key = (owner, workspace.nbytes, spec)
+    plan = _plans.get(key)
+    if plan is None:
+        plan = make(workspace if query.is_cuda else None)
+        # The cache must not keep the caller's buffer alive. It finds the plan by the buffer's
+        # address and size, so the plan runs only while a caller holds that memory.
+        plan._workspace = None
+        with _plans_lock:
+            if len(_plans) >= _MAX_PLANS:
+                del _plans[next(iter(_plans))]
+            _plans[key] = plan
+    return cast(_PlanT, plan)
+
+
+def block_table(block_tables: torch.Tensor, seq_lens: torch.Tensor, requests: int) -> BlockTable:
+    return BlockTable(
+        _int32(_first_rows(block_tables, requests)), _int32(_first_rows(seq_lens, requests))
+    )
 
 
 def _first_rows(tensor: torch.Tensor, count: int) -> torch.Tensor:

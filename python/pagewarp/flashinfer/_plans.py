@@ -10,8 +10,8 @@ from pagewarp._attention import AttentionPlan
 from pagewarp.flashinfer.utils import _ceil_pow2
 
 # A workspace is mostly scratch whose size does not depend on these, so they can be generous.
-_LEAST_REQUESTS = 256
-_LEAST_TOKENS = 8192
+LEAST_REQUESTS = 256
+LEAST_TOKENS = 8192
 
 
 class Shape(NamedTuple):
@@ -59,8 +59,8 @@ class GrowingPlans:
     def get(self, shape: Shape, requests: int, tokens: int, query_len: int | None) -> SizedPlan:
         plan = self._plans.get((shape, query_len))
         if plan is None or requests > plan.max_requests or tokens > plan.max_tokens:
-            requests = max(_ceil_pow2(requests), plan.max_requests if plan else _LEAST_REQUESTS)
-            tokens = max(_ceil_pow2(tokens), plan.max_tokens if plan else _LEAST_TOKENS)
+            requests = max(_ceil_pow2(requests), plan.max_requests if plan else LEAST_REQUESTS)
+            tokens = max(_ceil_pow2(tokens), plan.max_tokens if plan else LEAST_TOKENS)
             plan = make_plan(self._device, shape, requests, tokens, query_len)
             self._plans[shape, query_len] = plan
         return plan

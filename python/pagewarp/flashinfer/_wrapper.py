@@ -17,7 +17,63 @@ from pagewarp.flashinfer._plans import Shape, SizedPlan
 VARIANTS = "FlashInfer's variant structs do not compile here; use pagewarp.Variant"
 
 
-class Wrapper:
+class IndexOwner:
+    """Brings the index tensors of `plan` to the device, and in graph mode into fixed buffers."""
+
+    def __init__(self, float_workspace_buffer: torch.Tensor, use_cuda_graph: bool) -> None:
+        self._name = type(self).__name__
+        self._plan_name, self._run_name = f"{self._name}.plan", f"{self._name}.run"
+        if not isinstance(float_workspace_buffer, torch.Tensor):
+            raise TypeError(
+                f"{self._name}: float_workspace_buffer is of type "
+                f"{type(float_workspace_buffer).__name__}; it must be a tensor"
+            )
+        self.device = float_workspace_buffer.device
+        self._float_workspace_buffer = float_workspace_buffer
+        self._use_cuda_graph = bool(use_cuda_graph)
+        self._uploader = None if self.device.type == "cpu" else _upload.Uploader(self.device)
+
+    def _check_buffers(self, buffers: Mapping[str, torch.Tensor | None]) -> None:
+        """Checks the constructor's index buffers, which graph mode needs."""
+        for name, buffer in buffers.items():
+            if not (
+                isinstance(buffer, torch.Tensor)
+                and (buffer.dtype, buffer.device, buffer.ndim) == (torch.int32, self.device, 1)
+            ):
+                found = buffer if buffer is None else _describe(buffer)
+                raise ValueError(
+                    f"{self._name}: {name} is {found}; with use_cuda_graph it must be an int32 "
+                    f"vector on {self.device}"
+                )
+
+    def _place(
+        self, tensors: Mapping[str, torch.Tensor], buffers: Sequence[torch.Tensor]
+    ) -> Sequence[torch.Tensor]:
+        """The index tensors on the device. In graph mode, those are `buffers`, now filled."""
+        operation = self._plan_name
+        placed: Sequence[torch.Tensor] = [
+            _upload.as_int32(operation, name, tensor) for name, tensor in tensors.items()
+        ]
+        if self._uploader:
+            placed = self._uploader.upload(placed)
+        if not self._use_cuda_graph:
+            return placed
+        for name, tensor, buffer in zip(tensors, placed, buffers, strict=True):
+            self._require_room(name, tensor, buffer)
+        for tensor, buffer in zip(placed, buffers, strict=True):
+            fill(buffer, tensor)
+        return buffers
+
+    def _require_room(self, name: str, tensor: torch.Tensor, buffer: torch.Tensor) -> None:
+        given, room, may_be_short = tensor.numel(), buffer.numel(), name.endswith("indices")
+        if given > room or (given < room and not may_be_short):
+            raise ValueError(
+                f"{self._plan_name}: {name} has {given} entries; with use_cuda_graph it must have "
+                f"{'at most ' if may_be_short else ''}the {room} of the constructor's buffer"
+            )
+
+
+class Wrapper(IndexOwner):
     """Engines read the attributes that have FlashInfer's private names, and add their own."""
 
     _takes_sinks = False
@@ -30,19 +86,9 @@ class Wrapper:
         use_cuda_graph: bool,
         batch_invariant: bool,
     ) -> None:
-        self._name = type(self).__name__
-        self._plan_name, self._run_name = f"{self._name}.plan", f"{self._name}.run"
-        if not isinstance(float_workspace_buffer, torch.Tensor):
-            raise TypeError(
-                f"{self._name}: float_workspace_buffer is of type "
-                f"{type(float_workspace_buffer).__name__}; it must be a tensor"
-            )
-        self.device = float_workspace_buffer.device
-        self._float_workspace_buffer = float_workspace_buffer
+        super().__init__(float_workspace_buffer, use_cuda_graph)
         self._kv_layout = _common.checked_layout(self._name, kv_layout)
-        self._use_cuda_graph = bool(use_cuda_graph)
         self._batch_invariant = batch_invariant
-        self._uploader = None if self.device.type == "cpu" else _upload.Uploader(self.device)
         self._plans = _plans.GrowingPlans(self.device)
         self._plan: SizedPlan | None = None
         self._max_total_num_rows: int | None = None
@@ -75,19 +121,6 @@ class Wrapper:
 
     def end_forward(self) -> None:
         """Does nothing."""
-
-    def _check_buffers(self, buffers: Mapping[str, torch.Tensor | None]) -> None:
-        """Checks the constructor's index buffers, which graph mode needs."""
-        for name, buffer in buffers.items():
-            if not (
-                isinstance(buffer, torch.Tensor)
-                and (buffer.dtype, buffer.device, buffer.ndim) == (torch.int32, self.device, 1)
-            ):
-                found = buffer if buffer is None else _describe(buffer)
-                raise ValueError(
-                    f"{self._name}: {name} is {found}; with use_cuda_graph it must be an int32 "
-                    f"vector on {self.device}"
-                )
 
     def _shape(
         self,
@@ -128,32 +161,6 @@ class Wrapper:
         self._logits_soft_cap = float(logits_soft_cap or 0.0)
         self._sm_scale = None if sm_scale is None else float(sm_scale)
         self._rope_scale, self._rope_theta = rope_scale, rope_theta
-
-    def _place(
-        self, tensors: Mapping[str, torch.Tensor], buffers: Sequence[torch.Tensor]
-    ) -> Sequence[torch.Tensor]:
-        """The index tensors on the device. In graph mode, those are `buffers`, now filled."""
-        operation = self._plan_name
-        placed: Sequence[torch.Tensor] = [
-            _upload.as_int32(operation, name, tensor) for name, tensor in tensors.items()
-        ]
-        if self._uploader:
-            placed = self._uploader.upload(placed)
-        if not self._use_cuda_graph:
-            return placed
-        for name, tensor, buffer in zip(tensors, placed, buffers, strict=True):
-            self._require_room(name, tensor, buffer)
-        for tensor, buffer in zip(placed, buffers, strict=True):
-            fill(buffer, tensor)
-        return buffers
-
-    def _require_room(self, name: str, tensor: torch.Tensor, buffer: torch.Tensor) -> None:
-        given, room, may_be_short = tensor.numel(), buffer.numel(), name.endswith("indices")
-        if given > room or (given < room and not may_be_short):
-            raise ValueError(
-                f"{self._plan_name}: {name} has {given} entries; with use_cuda_graph it must have "
-                f"{'at most ' if may_be_short else ''}the {room} of the constructor's buffer"
-            )
 
     def _schedule(
         self, shape: Shape, batch: Batch, tokens: int | None, query_len: int | None, causal: bool

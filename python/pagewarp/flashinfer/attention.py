@@ -11,8 +11,6 @@ from pagewarp.flashinfer.prefill import BatchAttentionWithAttentionSinkWrapper
 
 __all__ = ["BatchAttention", "BatchAttentionWithAttentionSinkWrapper"]
 
-_NO_PROFILER = "the kernels have no built-in profiler"
-
 
 class BatchAttention:
     """Paged attention for any mix of query lengths.
@@ -46,7 +44,7 @@ class BatchAttention:
     ) -> None:
         """Schedules a batch. `kv_len_arr` counts tokens. The soft cap is that of each `run`."""
         operation = "BatchAttention.plan"
-        _common.refuse(operation, _NO_PROFILER, use_profiler=use_profiler)
+        _common.refuse(operation, _common.NO_PROFILER, use_profiler=use_profiler)
         query_bounds = qo_indptr.cpu()
         kv = self._kv_index(operation, kv_indptr.cpu(), kv_indices, kv_len_arr.cpu(), page_size)
         plan = self._plan.fit(
@@ -83,7 +81,7 @@ class BatchAttention:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns `(out, lse)`, in base 2. Unlike FlashInfer, a cap needs none in `plan`."""
         operation = "BatchAttention.run"
-        _common.refuse(operation, _NO_PROFILER, profiler_buffer=profiler_buffer)
+        _common.refuse(operation, _common.NO_PROFILER, profiler_buffer=profiler_buffer)
         _common.refuse(operation, _common.NVFP4, kv_cache_sf=kv_cache_sf)
         plan = self._plan.get(operation)
         _planned.check_rows(operation, q, self._rows)

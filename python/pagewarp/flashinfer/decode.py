@@ -10,6 +10,10 @@ import torch
 from pagewarp.flashinfer import _common, _restated
 from pagewarp.flashinfer._batch import Batch
 from pagewarp.flashinfer._common import APPROXIMATE, Cache, DType, Scale
+from pagewarp.flashinfer._mla_plan_free import (
+    trtllm_batch_decode_with_kv_cache_mla,
+    xqa_batch_decode_with_kv_cache_mla,
+)
 from pagewarp.flashinfer._plan_free import (
     trtllm_batch_decode_with_kv_cache,
     xqa_batch_decode_with_kv_cache,
@@ -31,7 +35,9 @@ __all__ = [
     "get_seq_lens",
     "single_decode_with_kv_cache",
     "trtllm_batch_decode_with_kv_cache",
+    "trtllm_batch_decode_with_kv_cache_mla",
     "xqa_batch_decode_with_kv_cache",
+    "xqa_batch_decode_with_kv_cache_mla",
 ]
 
 

@@ -2,6 +2,7 @@
 
 import math
 import random
+from contextlib import contextmanager
 from itertools import accumulate
 
 import torch
@@ -97,3 +98,16 @@ def captured(function, device):
         return result
 
     return replay
+
+
+@contextmanager
+def never_waiting(device):
+    """PyTorch raises if one of its calls in the block waits for the GPU."""
+    if torch.device(device).type == "cpu":
+        yield
+        return
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
