@@ -253,6 +253,12 @@ def test_python_example():
     assert python(ROOT / "examples" / "paged_attention.py").count("worst relative error") == 4
 
 
+def test_deepseek_example():
+    lines = python(ROOT / "examples" / "deepseek_decode.py").splitlines()
+    assert len(lines) == 4
+    assert "lengths [66, 2050, 5004, 8004], worst relative error" in lines[-1]
+
+
 def test_variant_example():
     output = python(ROOT / "examples" / "variant.py")
     assert ("worst relative error" if torch.cuda.is_available() else "needs a GPU") in output
