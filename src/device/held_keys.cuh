@@ -26,12 +26,12 @@ struct HeldKeys {
     return fours;
   }
 
-  /// Entry e is place `first_place + e` of a row, for a multiple of 4.
+  /// Entry e is place e of a row that fits.
   template <Element kType>
-  static PW_INLINE HeldKeys of_row(const ScoreRow<kType>& row, int first_place, int threads) {
+  static PW_INLINE HeldKeys of_row(const ScoreRow<kType>& row, int threads) {
     using Row = ScoreRow<kType>;
-    HeldKeys held{{}, fours_for(row.end - first_place, threads)};
-    const int place = first_place + held.first_entry();
+    HeldKeys held{{}, fours_for(row.end, threads)};
+    const int place = held.first_entry();
     const bool whole = row.has(place, held.size());
     typename Row::Four scores[kMaxFours] = {};
     if (whole) {
@@ -82,7 +82,7 @@ struct HeldKeys {
   }
 
   template <class Visit>
-  PW_INLINE void for_each(Visit visit) const {
+  PW_INLINE void for_each_key(u32 /*low*/, u32 /*high*/, Visit visit) const {
     for_each_index([&](int i) { visit(keys[i]); });
   }
 

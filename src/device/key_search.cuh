@@ -1,7 +1,7 @@
 // Finds where the largest keys of a set end, by histograms over an ever narrower range of keys.
 //
-// A set of keys is any object with `for_each(visit)`, which calls `visit(key)` for the calling
-// thread's share. It is walked once a round.
+// A set of keys is any object with `for_each_key(low, high, visit)`, which calls `visit(key)` for
+// the calling thread's share. It may leave out keys that are not from `low` to `high`.
 #pragma once
 
 #include "device/block_scan.cuh"
@@ -59,7 +59,7 @@ class KeySearch {
     const u32 span = cut.high - cut.low;
     const u32 last_bin = (4 * sums_.threads()) - 1;
     const int shift = greater(ptx::leading_zeros(last_bin) - ptx::leading_zeros(span), 0);
-    keys.for_each([&](u32 key) {
+    keys.for_each_key(cut.low, cut.high, [&](u32 key) {
       const u32 depth = cut.high - key;
       // An increment cannot be predicated, and those of a warp to one address cost as much as one.
       const int bin = depth <= span ? static_cast<int>(depth >> shift) : -1;

@@ -19,6 +19,17 @@ namespace pagewarp {
 constexpr int kRunPlaces = 32;
 constexpr int kChunkPlaces = 32 * kRunPlaces;
 
+/// Calls `visit(i)` for each bit that is set, from the highest down.
+template <class Visit>
+PW_INLINE void for_each_bit(u32 mask, Visit visit) {
+  PW_NO_UNROLL
+  while (mask != 0) {
+    const int i = 31 - ptx::leading_zeros(mask);
+    mask ^= 1U << i;
+    visit(i);
+  }
+}
+
 /// One lane's part of a chunk that has landed.
 template <Element kType>
 struct ScoreRun {
@@ -55,6 +66,14 @@ struct ScoreRun {
     });
     return ptx::permute_bytes(ptx::bits_of(halves[0]), ptx::bits_of(halves[1]), 0x5410) & in_row;
   }
+
+  /// The same for a threshold that is any order key.
+  [[nodiscard]] PW_INLINE u32 reaching(u32 key) const {
+    using Key = OrderKey<kType>;
+    if (key <= kNanKey) return in_row;
+    if (key > Key::kHighest) return 0;
+    return at_least(Row::number(Key::bits(greater(key, Key::kLowest))));
+  }
 };
 
 /// Whole warps call each member. A pass is `start`, then `finish`.
@@ -77,13 +96,16 @@ class RowStream {
     }
   }
 
-  /// Calls `visit(run)` in all lanes together, for each chunk of this warp.
+  /// Calls `visit(run)` in all lanes together, for each chunk of this warp. With `in_step`, all
+  /// warps make as many calls, past the row's end if need be, so `visit` may have block-wide
+  /// barriers.
   template <class Visit>
-  PW_INLINE void finish(Visit visit) const {
+  PW_INLINE void finish(Visit visit, bool in_step = false) const {
+    const int end = row_.end + (in_step ? first_place() : 0);
     const int lane = lane_index();
     int stage = 0;
     PW_NO_UNROLL
-    for (int chunk = first_place(); chunk < row_.end; chunk += stride_) {
+    for (int chunk = first_place(); chunk < end; chunk += stride_) {
       const ptx::SharedAddress buffer = ring_ + (stage * kChunkBytes);
       const int place = chunk + (lane * kRunPlaces);
       const u32 in_row = row_.has(chunk, kChunkPlaces) ? ~0U : row_.places_from(place);
@@ -98,12 +120,17 @@ class RowStream {
 
   /// A whole pass, as a set of keys for KeySearch.
   template <class Visit>
-  PW_INLINE void for_each(Visit visit) const {
+  PW_INLINE void for_each_key(u32 low, u32 high, Visit visit) const {
+    using Key = OrderKey<kType>;
     start();
     finish([&](const ScoreRun<kType>& run) {
-      run.for_each([&](int i, u32 bits) {
-        visit((run.in_row >> i & 1) != 0 ? OrderKey<kType>::of(bits) : kNoKey);
-      });
+      const u32 wanted = run.reaching(low) & ~run.reaching(high + 1);
+      if (ptx::any_lane(ptx::count_bits(wanted) > kRunPlaces / 2)) {
+        run.for_each(
+            [&](int i, u32 bits) { visit((wanted >> i & 1) != 0 ? Key::of(bits) : kNoKey); });
+      } else {
+        for_each_bit(wanted, [&](int i) { visit(Key::of(run.bits(i))); });
+      }
     });
   }
 

@@ -97,6 +97,7 @@ def hard_rows(columns, k, dtype, seed=0):
         "barely k finite": torch.where(chance < 1.1 * k / columns, x, -math.inf),
         "under k numbers": torch.where(chance < 0.7 * k / columns, x, math.nan),
         "under k positive": torch.where(chance < 0.5 * k / columns, x.abs(), x.sign() * 0),
+        "mostly inf": torch.where(chance < 0.9, math.inf, x),
         "special": specials[torch.randint(8, (columns,), generator=generator)],
         "subnormal": (x * 30).round() * tiny,
     }
@@ -120,7 +121,11 @@ def hard_rows(columns, k, dtype, seed=0):
     ids=str,
 )
 def test_hard_rows(target, columns, k, dtype, ties):
-    check(target, hard_rows(columns, k, dtype), k, ties)
+    rows = hard_rows(columns, k, dtype)
+    for few in rows.split(4):
+        check(target, few, k, ties)
+    # More rows than SMs take smaller blocks.
+    check(target, rows.repeat(10 if target.oracle_device != "cpu" else 1, 1), k, ties)
 
 
 @pytest.mark.only("gpu")
@@ -142,6 +147,19 @@ def test_very_long_rows(target, columns):
 @every_kernel_set
 def test_a_short_row_beside_a_long_one(target):
     check(target, normal(3, 131072), 2048, lengths=ints([4000, 131072, 2048]))
+
+
+@pytest.mark.parametrize("elsewhere", [-1, 1])
+@pytest.mark.parametrize("sampled", ["distinct", "equal"])
+def test_a_sample_that_misleads(target, sampled, elsewhere):
+    """The kernel's sample sees only scores that are all above, or all below, the others."""
+    columns = 65536
+    stretch = np.arange(1024, dtype=np.uint64)
+    fraction = stretch << 16 | (stretch * 0x9E3779B9 & 0xFFFFFFFF) >> 16
+    fours = torch.from_numpy((fraction * (columns // 4) >> 26).astype(np.int64))
+    scores = normal(1, columns) + 20 * elsewhere
+    scores.view(-1, 4)[fours] = normal(1024, 4) if sampled == "distinct" else 0.0
+    check(target, scores, 4200)
 
 
 @every_kernel_set

@@ -18,13 +18,20 @@
 
 namespace pagewarp::topk {
 
+static_assert(kLeastSample == 4 * 2 * kMaxThreads);
+
 using Stream = RowStream<kConfig.type, kConfig.ring_bytes>;
+
+struct Threshold {
+  u32 key;          ///< Of a number.
+  u32 crowded_key;  ///< One that fills much of the row and is just too low to pass, or kNoKey.
+};
 
 /// Four adjacent scores from each of many equal stretches of a row.
 class Sample {
  public:
   PW_INLINE Sample(const Row& row, int k, SharedLayout layout)
-      : fours_(row.length() > 32 * layout.capacity() ? 4 : 2) {
+      : fours_(layout.threads < kMaxThreads || row.length() > kLongRow ? 4 : 2) {
     const float share = static_cast<float>(4 * fours_ * layout.threads) *
                         ptx::reciprocal(static_cast<float>(row.length()));
     const float expected = static_cast<float>(k) * share;
@@ -52,20 +59,18 @@ class Sample {
     }
   }
 
-  /// The key of a number that k scores of the row very likely reach.
-  PW_INLINE u32 threshold(KeySearch& search) const {
+  /// One that k scores of the row very likely reach, unless it has a crowded key.
+  PW_INLINE Threshold threshold(KeySearch& search) const {
     HeldKeys held{{}, fours_};
     held.set_from<kConfig.type>(scores_);
     const KeyCut cut = search.find(held, kNanKey, Key::kHighest, rank_, slack());
-    // A value that fills much of the row, such as a mask's -inf, is best left out.
-    const bool crowded = rank_ - cut.take + cut.count > room_;
-    return clamp(crowded ? cut.high + 1 : cut.low, Key::kLowest, Key::kHighest);
+    if (rank_ - cut.take + cut.count <= room_) return {greater(cut.low, Key::kLowest), kNoKey};
+    if (cut.high == Key::kHighest) return {Key::kHighest, kNoKey};
+    return {greater(cut.high + 1, Key::kLowest), cut.high};
   }
 
  private:
-  // With these margins, too few scores pass in about one row of independent scores in 10^5.
-  static constexpr float kDeviations = 4.5F;
-  static constexpr int kSpareRanks = 4;
+  static constexpr int kLongRow = 1 << 18;  ///< Longer ones get twice kLeastSample.
 
   [[nodiscard]] PW_INLINE int slack() const { return rank_ / 8; }
 
@@ -94,7 +99,7 @@ class Candidates {
   /// the capacity, the list is of no use.
   [[nodiscard]] PW_INLINE int collect(const Stream& stream, u32 threshold) const {
     const float least = Row::number(Key::bits(threshold));
-    stream.finish([&](const ScoreRun<kConfig.type>& run) { append(run, run.at_least(least)); });
+    stream.finish([&](const Run& run) { append(run, run.at_least(least)); });
     ptx::sync_block();
     return ptx::load_shared<int>(count_address());
   }
@@ -143,7 +148,7 @@ class Candidates {
     return chunks().address(4 * ptx::thread_index());
   }
 
-  PW_INLINE void append(const ScoreRun<kConfig.type>& run, u32 passed) const {
+  PW_INLINE void append(const Run& run, u32 passed) const {
     const int own = ptx::count_bits(passed);
     const int count = ptx::sum_of_lanes(own);
     int first = 0;
@@ -152,12 +157,8 @@ class Candidates {
     first = ptx::shuffle(first, 0);
     if (first + count > layout_.capacity()) return;
     if (lane_index() == 0) chunks().set(chunk_of(run.place), (first << 16) + count);
-    PW_NO_UNROLL
-    for (int entry = first + before + own - 1; passed != 0; --entry) {
-      const int i = 31 - ptx::leading_zeros(passed);
-      passed ^= 1U << i;
-      entries().set(entry, {run.bits(i), run.place + i});
-    }
+    int end = first + before + own;
+    for_each_bit(passed, [&](int i) { entries().set(--end, {run.bits(i), run.place + i}); });
   }
 
   PW_INLINE void find_moves(BlockSums& sums) const {

@@ -9,6 +9,7 @@
 #include "device/ptx/math.cuh"
 #include "device/ptx/memory.cuh"
 #include "device/ptx/thread.cuh"
+#include "device/row_stream.cuh"
 #include "device/score_row.cuh"
 #include "device/types.h"
 #include "device/warp.cuh"
@@ -17,6 +18,7 @@
 namespace pagewarp::topk {
 
 using Row = ScoreRow<kConfig.type>;
+using Run = ScoreRun<kConfig.type>;
 using Key = OrderKey<kConfig.type>;
 
 PW_INLINE void report(const Problem& problem, u32 fault) {
@@ -161,25 +163,48 @@ class Picker {
       if (held.keys[i] > cut_.high) above |= 1U << i;
       if (held.keys[i] >= cut_.low) reached |= 1U << i;
     });
-    const u32 ties = reached & ~above;
-    const auto [before, total] = sums.scan(ptx::count_bits(above) + (ptx::count_bits(ties) << 16));
-
-    const u32 picked = above | picked_ties(ties, before >> 16);
-    ptx::SharedAddress next = entries.address((before & 0xFFFF) + ties_picked_of(before >> 16));
+    const Share share = share_of(above, reached, sums);
+    ptx::SharedAddress next = entries.address(share.before);
     held.for_each_index([&](int i) {
-      if ((picked >> i & 1) == 0) return;
+      if ((share.picked >> i & 1) == 0) return;
       ptx::store_shared(next, static_cast<u16>(held.first_entry() + i));
       next += sizeof(u16);
     });
     ptx::sync_block();
+    return share.total;
+  }
 
-    const int count = (total & 0xFFFF) + ties_picked_of(total >> 16);
-    cut_.take -= ties_picked_of(total >> 16);
-    ties_to_skip_ = greater(ties_to_skip_ - (total >> 16), 0);
-    return count;
+  /// The same for a part of which each thread has a run.
+  PW_INLINE int list(const Run& run, BlockSums& sums, SharedArray<u16> entries) {
+    const Share share = share_of(run.reaching(cut_.high + 1), run.reaching(cut_.low), sums);
+    int end = share.before + ptx::count_bits(share.picked);
+    for_each_bit(share.picked, [&](int i) {
+      entries.set(--end, static_cast<u16>((ptx::thread_index() * kRunPlaces) + i));
+    });
+    ptx::sync_block();
+    return share.total;
   }
 
  private:
+  /// A thread's picks in a part.
+  struct Share {
+    u32 picked;
+    int before;
+    int total;
+  };
+
+  /// The masks are of a thread's keys that are above the cut, and that are in it or above.
+  PW_INLINE Share share_of(u32 above, u32 reached, BlockSums& sums) {
+    const u32 ties = reached & ~above;
+    const auto [before, total] = sums.scan(ptx::count_bits(above) + (ptx::count_bits(ties) << 16));
+    const Share share{above | picked_ties(ties, before >> 16),
+                      (before & 0xFFFF) + ties_picked_of(before >> 16),
+                      (total & 0xFFFF) + ties_picked_of(total >> 16)};
+    cut_.take -= ties_picked_of(total >> 16);
+    ties_to_skip_ = greater(ties_to_skip_ - (total >> 16), 0);
+    return share;
+  }
+
   /// How many of the part's first `ties` ties are picked.
   [[nodiscard]] PW_INLINE int ties_picked_of(int ties) const {
     return clamp(ties - ties_to_skip_, 0, cut_.take);

@@ -13,6 +13,12 @@ constexpr int kMaxInt = 0x7FFFFFFF;
 constexpr int kMaxThreads = 512;
 constexpr int kKeysPerThread = 16;
 
+// A long row's threshold is the score of a sample at the rank that stands for k, plus kDeviations
+// standard deviations, plus kSpareRanks. Independent scores then very seldom leave too few.
+constexpr int kLeastSample = 4096;
+constexpr float kDeviations = 4.5F;
+constexpr int kSpareRanks = 4;
+
 struct Config {
   Element type;
   int ring_bytes;  ///< Of each warp.
@@ -24,12 +30,13 @@ struct Config {
 struct SharedLayout {
   static constexpr int kSums = 0;
   static constexpr int kCounters = 256;
-  static constexpr int kSearch = 1024 - 32;
+  static constexpr int kFixedBytes = 1024;  ///< All the rest is in proportion to the threads.
+  static constexpr int kSearch = kFixedBytes - 32;
 
   int threads;
 
   [[nodiscard]] constexpr int capacity() const { return kKeysPerThread * threads; }
-  [[nodiscard]] constexpr int picks() const { return 1024 + (16 * threads); }
+  [[nodiscard]] constexpr int picks() const { return kFixedBytes + (16 * threads); }
   [[nodiscard]] constexpr int held_bytes() const { return picks() + (2 * capacity()); }
   [[nodiscard]] constexpr int chunks() const { return held_bytes(); }
   [[nodiscard]] constexpr int candidates() const { return chunks() + (16 * threads); }

@@ -4,6 +4,8 @@
 // - One that fits in the block's registers is searched there.
 // - A longer one is read once, for the scores that reach a threshold guessed from a sample. If they
 //   are at least k and fit in the registers, they hold the answer and are searched likewise.
+// - If they are too few because one value fills much of the row, as a mask's -inf does, a second
+//   pass counts that value, and a third writes the picks.
 // - Otherwise the search reads the row in each of its rounds, and once more to write the picks.
 //
 // The sample decides only how long a row takes, never what is picked.
@@ -14,8 +16,10 @@
 #include "device/held_keys.cuh"
 #include "device/key_search.cuh"
 #include "device/order_key.h"
+#include "device/ptx/math.cuh"
 #include "device/ptx/memory.cuh"
 #include "device/ptx/thread.cuh"
+#include "device/row_stream.cuh"
 #include "device/types.h"
 #include "device/warp.cuh"
 #include "topk/kernels/candidates.cuh"
@@ -47,50 +51,68 @@ class Selection {
       return;
     }
     const Stream stream(row_, shared_ + layout().rings(), problem_.threads);
-    if (!from_candidates(stream)) from_memory(stream);
+    KeyCut crowded{};
+    if (!from_candidates(stream, crowded)) from_memory(stream, crowded);
   }
 
  private:
   [[nodiscard]] PW_INLINE SharedLayout layout() const { return {problem_.threads}; }
 
+  /// Picks from keys that are all from `low` to `high`.
   template <class PlaceOf>
-  PW_INLINE void write(Picker& picker, const HeldKeys& held, PlaceOf place_of_entry) {
+  PW_INLINE void from_keys(const HeldKeys& held, u32 low, u32 high, PlaceOf place_of_entry) {
+    Picker picker(search_.find(held, low, high, problem_.k), problem_.higher_ties);
     const SharedArray<u16> entries{shared_ + layout().picks()};
     const int count = picker.list(held, sums_, entries);
     output_.append(count, [&](int i) { return place_of_entry(entries[i]); });
   }
 
   PW_INLINE void from_registers() {
-    const HeldKeys held = HeldKeys::of_row(row_, 0, problem_.threads);
-    Picker picker(search_.find(held, kNanKey, Key::kHighest, problem_.k), problem_.higher_ties);
-    write(picker, held, [](int entry) { return entry; });
+    const HeldKeys held = HeldKeys::of_row(row_, problem_.threads);
+    from_keys(held, kNanKey, Key::kHighest, [](int entry) { return entry; });
   }
 
-  /// Returns false, having written nothing, if the candidates are too few or too many.
-  PW_INLINE bool from_candidates(const Stream& stream) {
+  /// Returns false, having written nothing, if the candidates are too few or too many. If a crowded
+  /// key may make up for too few, it sets `crowded`, but for its count.
+  PW_INLINE bool from_candidates(const Stream& stream, KeyCut& crowded) {
     Sample sample(row_, problem_.k, layout());
     if (!sample.is_promising() || !Candidates::can_list(row_, layout())) return false;
     sample.load(row_, problem_.threads);
     stream.start();
     const Candidates candidates(shared_, layout());
-    const u32 threshold = sample.threshold(search_);
+    const auto [threshold, crowded_key] = sample.threshold(search_);
     const int count = candidates.collect(stream, threshold);
+    if (count < problem_.k) crowded = {crowded_key, crowded_key, problem_.k - count, 0};
     if (count < problem_.k || count > layout().capacity()) return false;
 
     const u32 highest = candidates.put_in_order(count, threshold, sums_);
     const HeldKeys held = HeldKeys::of_list(candidates.keys(), count, problem_.threads);
-    Picker picker(search_.find(held, threshold, highest, problem_.k), problem_.higher_ties);
-    write(picker, held, [&](int entry) { return candidates.places()[entry]; });
+    from_keys(held, threshold, highest, [&](int entry) { return candidates.places()[entry]; });
     return true;
   }
 
-  PW_INLINE void from_memory(const Stream& stream) {
-    Picker picker(search_.find(stream, kNanKey, Key::kHighest, problem_.k), problem_.higher_ties);
-    PW_NO_UNROLL
-    for (int first = 0; first < row_.end; first += layout().capacity()) {
-      const HeldKeys held = HeldKeys::of_row(row_, first, problem_.threads);
-      write(picker, held, [&](int entry) { return first + entry; });
+  PW_INLINE int count_reaching(const Stream& stream, u32 key) {
+    int count = 0;
+    stream.start();
+    stream.finish([&](const Run& run) { count += ptx::count_bits(run.reaching(key)); });
+    return sums_.scan(count).total;
+  }
+
+  PW_INLINE void from_memory(const Stream& stream, KeyCut cut) {
+    if (cut.low != kNoKey) cut.count = count_reaching(stream, cut.low) - (problem_.k - cut.take);
+    if (cut.low == kNoKey || cut.count < cut.take) {
+      cut = search_.find(stream, kNanKey, Key::kHighest, problem_.k);
     }
+    Picker picker(cut, problem_.higher_ties);
+    const SharedArray<u16> entries{shared_ + layout().candidates()};
+    stream.start();
+    stream.finish(
+        [&](const Run& run) {
+          const int first = run.place - (ptx::thread_index() * kRunPlaces);
+          output_.append(picker.list(run, sums_, entries),
+                         [&](int i) { return first + entries[i]; });
+        },
+        /*in_step=*/true);
   }
 
   const Problem& problem_;
