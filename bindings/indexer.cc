@@ -1,9 +1,9 @@
 // pagewarp/indexer.h through the FFI. python/pagewarp/_indexer.py passes the same arguments.
 #include "pagewarp/indexer.h"
 
-#include <array>
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "export.h"
 #include "indexer/checks.h"
@@ -87,15 +87,21 @@ void select(Arguments& in) {
 
 ffi::Array<ffi::Any> kernels(Arguments& in) {
   const DeviceLimits limits = read_limits(in);
-  const indexer::Form form{
-      .fp4 = in.flag("fp4"), .ragged = in.flag("ragged"), .heads = in.integer("heads")};
+  indexer::Form form{.fp4 = in.flag("fp4"),
+                     .ragged = in.flag("ragged"),
+                     .heads = in.integer("heads"),
+                     .narrow = false};
   const int tokens = in.integer("tokens");
   if (form.heads != 32 && form.heads != 64) in.check().fail("heads must be 32 or 64");
   in.check().range("tokens", tokens, 1, indexer::kMaxTokens);
-  const KernelSource source = kernel_source(
-      indexer::choose_config(form, form.ragged ? indexer::kRaggedTokens : tokens, limits), limits);
-  if (form.ragged) return describe_kernels(std::array{source});
-  return describe_kernels(std::array{source, kernel_source(indexer::ScheduleConfig{}, limits)});
+  std::vector<KernelSource> sources;
+  for (const bool narrow : {false, true}) {
+    form.narrow = narrow;
+    const int group = form.ragged ? indexer::kRaggedTokens : tokens;
+    sources.push_back(kernel_source(indexer::choose_config(form, group, limits), limits));
+  }
+  if (!form.ragged) sources.push_back(kernel_source(indexer::ScheduleConfig{}, limits));
+  return describe_kernels(sources);
 }
 
 }  // namespace

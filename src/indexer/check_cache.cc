@@ -26,6 +26,9 @@ void check_pages(const Checker& check, const TensorView& cache) {
     check.fail("cache has shape " + shape_string(cache) + " and a token stride of " +
                std::to_string(cache.strides[1]) + "; the bytes of each page must be contiguous");
   }
+  if (cache.shape[0] > 1) {
+    check.range("the page stride of cache", cache.strides[0], 0, std::numeric_limits<u32>::max());
+  }
   TensorView pages = cache;
   pages.rank = 2;
   pages.shape[1] *= cache.shape[2];

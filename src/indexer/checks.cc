@@ -49,7 +49,9 @@ Logits check_queries(const Checker& check, const IndexerQueries& queries) {
   problem.q = per_head<u8>(q);
   problem.q_scales = per_head<u32>(queries.scales);
   problem.weights = per_head<float>(queries.weights);
-  return {q.device, {.fp4 = fp4, .ragged = false, .heads = static_cast<int>(q.shape[1])}, problem};
+  return {q.device,
+          {.fp4 = fp4, .ragged = false, .heads = static_cast<int>(q.shape[1]), .narrow = false},
+          problem};
 }
 
 /// Lengths of one axis are taken to be for one row each.
@@ -180,6 +182,7 @@ void check_output(const Checker& check, const IndexerLogits& out, Logits& logits
   check.distinct_elements("out", tensor);
   problem.logits = static_cast<u8*>(tensor.data);
   problem.logits_stride = tensor.strides[0] * dtype_bytes(tensor.dtype);
+  logits.form.narrow = tensor.dtype != DType::kFloat32;
   problem.logits_type = element_of(tensor.dtype);
   problem.columns = static_cast<int>(tensor.shape[1]);
   problem.rows.key_limit = std::min(problem.rows.key_limit, problem.columns);

@@ -11,11 +11,12 @@ namespace pagewarp::indexer {
 
 KernelSource kernel_source(const Config& config, const DeviceLimits& limits) {
   const Form& form = config.form;
-  const std::string fields =
-      ".form = {" + field("fp4", form.fp4) + field("ragged", form.ragged) +
-      field("heads", form.heads) + "}, " + field("hopper", config.hopper) +
-      field("tokens", config.tokens) + field("warpgroups", config.warpgroups) +
-      field("stages", config.stages) + field("blocks_per_sm", config.blocks_per_sm);
+  const std::string fields = ".form = {" + field("fp4", form.fp4) + field("ragged", form.ragged) +
+                             field("heads", form.heads) + field("narrow", form.narrow) + "}, " +
+                             field("hopper", config.hopper) + field("tokens", config.tokens) +
+                             field("warpgroups", config.warpgroups) +
+                             field("stages", config.stages) +
+                             field("blocks_per_sm", config.blocks_per_sm);
   return {.entry = "indexer_logits",
           .text = configured_text("indexer", fields, "logits.cuh"),
           .arch = limits.arch,

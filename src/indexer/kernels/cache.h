@@ -14,7 +14,7 @@ constexpr int data_bytes(bool fp4) { return fp4 ? kChannels / 2 : kChannels; }
 /// A page holds its tokens' data, then a scale word for each.
 struct Cache {
   u8* data;
-  i64 page_stride;  ///< In bytes.
+  i64 page_stride;  ///< In bytes. Between two pages it is below 2^32.
   int pages;
   int page_shift;  ///< A page has 2^page_shift tokens.
   bool fp4;

@@ -33,39 +33,33 @@ PW_INLINE void report(const Problem& problem, u32 fault) {
   if (problem.status != nullptr) ptx::atomic_or_global(problem.status, fault);
 }
 
-/// The page ids of a warp's steps. Each lane loads that of one step, 32 steps or more ahead.
+/// The page ids of a warp's steps. Each lane loads that of one step, up to 32 steps ahead.
 class PageIds {
  public:
   PW_INLINE PageIds(const Problem& problem, int request, int first_key, int end_key)
-      : problem_(problem), request_(request), end_key_(end_key), later_(fetch(first_key)) {}
+      : problem_(problem), request_(request), end_key_(end_key), ids_(fetch(first_key)) {}
 
-  /// For each step in turn, whose first key is `key`. A page outside the cache gives -1.
-  PW_INLINE int next(int key) {
-    if (position_ == 0) {
-      ids_ = later_;
-      if (ids_ < 0 || ids_ >= problem_.paged.cache.pages) {
-        if (key + (lane_index() * kKeyStride) < end_key_) report(problem_, kBadPageId);
-        ids_ = -1;
-      }
-      later_ = fetch(key + (32 * kKeyStride));
+  /// For each step in turn, whose first key is `key`.
+  PW_INLINE u32 next(int key) {
+    const u32 id = ptx::shuffle(ids_, position_);
+    if (++position_ == 32) {
+      position_ = 0;
+      ids_ = fetch(key + kKeyStride);
     }
-    const int id = ptx::shuffle(ids_, position_);
-    position_ = (position_ + 1) & 31;
     return id;
   }
 
  private:
-  [[nodiscard]] PW_INLINE int fetch(int first_key) const {
+  [[nodiscard]] PW_INLINE u32 fetch(int first_key) const {
     const int key = first_key + (lane_index() * kKeyStride);
-    if (kConfig.form.ragged || key >= end_key_) return -1;
+    if (kConfig.form.ragged || key >= end_key_) return 0;
     return ptx::load_global(problem_.paged.page_of(request_, key));
   }
 
   const Problem& problem_;
   int request_;
   int end_key_;
-  int later_;
-  int ids_ = -1;
+  u32 ids_;
   int position_ = 0;
 };
 
@@ -78,13 +72,20 @@ class KeyStream {
   PW_INLINE KeyStream(const Problem& problem, int warp, int group, int first_key, int end_key)
       : problem_(problem),
         ids_(problem, group, first_key, end_key),
-        first_stage_(warp * kStages),
         next_key_(first_key),
         end_key_(end_key) {
+    const int lane = lane_index();
+    const ptx::SharedAddress data =
+        ptx::shared_base() + kConfig.keys_at() + (warp * kStages * kConfig.stage_bytes());
+    target_ = kFp4 ? data + (lane * 16) : KeyTile{data}.chunk(lane >> 3, lane & 7);
+    scale_target_ = ptx::shared_base() + kConfig.scales_at() + (warp * kStages * kStageScaleBytes) +
+                    (lane * kScaleBytes);
+
     const Cache& cache = problem.paged.cache;
     const int offset = first_key & (cache.page_size() - 1);
-    in_page_ = (offset * data_bytes(kFp4)) + (lane_index() * 16);
-    to_scale_ = cache.scale_offset(offset + lane_index()) - in_page_;
+    const int in_page = (offset * data_bytes(kFp4)) + (lane * 16);
+    source_ = reinterpret_cast<u64>(cache.data) + in_page;
+    to_scale_ = cache.scale_offset(offset + lane) - in_page;
   }
 
   /// Closes `kStages` groups of copies.
@@ -108,34 +109,34 @@ class KeyStream {
   using KeyTile = Tile<kWarpKeys, kChannels>;
   static constexpr int kCopyRows = 32 / kRowChunks;  ///< The keys that one instruction copies.
 
-  [[nodiscard]] PW_INLINE ptx::SharedAddress data() const {
-    return ptx::shared_base() + kConfig.keys_at() +
-           ((first_stage_ + stage_) * kConfig.stage_bytes());
-  }
-
-  [[nodiscard]] PW_INLINE ptx::SharedAddress scales() const {
-    return ptx::shared_base() + kConfig.scales_at() +
-           ((first_stage_ + stage_) * kWarpKeys * kScaleBytes);
-  }
+  static constexpr int kStageScaleBytes = kWarpKeys * kScaleBytes;
 
   /// Where this lane puts its 16 bytes of the `kCopyRows` keys from `row`.
   [[nodiscard]] PW_INLINE ptx::SharedAddress target(int row) const {
-    if (kFp4) return data() + (row * data_bytes(true)) + (lane_index() * 16);
-    return KeyTile::moved(KeyTile{data()}.chunk(lane_index() >> 3, lane_index() & 7), row, 0);
+    return kFp4 ? target_ + (row * data_bytes(true)) : KeyTile::moved(target_, row, 0);
+  }
+
+  [[nodiscard]] PW_INLINE ptx::SharedAddress scales() const {
+    return scale_target_ & ~u32{kStageScaleBytes - 1};
   }
 
   /// A cache is read once, so it is the first to leave L2.
-  PW_INLINE void copy_paged() {
-    const Cache& cache = problem_.paged.cache;
-    const int id = ids_.next(next_key_);
-    const u8* source =
-        cache.data + in_page_ + (u64{static_cast<u32>(greater(id, 0))} * cache.page_stride);
+  PW_INLINE void copy_page(const u8* source, bool valid) const {
     const u64 policy = ptx::streaming_policy();
     PW_UNROLL
     for (int row = 0; row < kWarpKeys; row += kCopyRows) {
-      ptx::copy_async(target(row), source + (row * data_bytes(kFp4)), id >= 0, policy);
+      ptx::copy_async(target(row), source + (row * data_bytes(kFp4)), valid, policy);
     }
-    ptx::copy_async_word(scales() + (lane_index() * kScaleBytes), source + to_scale_, id >= 0);
+    ptx::copy_async_word(scale_target_, source + to_scale_, valid);
+  }
+
+  PW_INLINE void copy_paged() {
+    const Cache& cache = problem_.paged.cache;
+    const u32 id = ids_.next(next_key_);
+    const bool valid = id < static_cast<u32>(cache.pages);
+    const u64 source = source_ + (u64{id} * static_cast<u32>(cache.page_stride));
+    copy_page(reinterpret_cast<const u8*>(source), valid);
+    if (!valid) report(problem_, kBadPageId);
   }
 
   PW_INLINE void copy_ragged() const {
@@ -147,8 +148,7 @@ class KeyStream {
       ptx::copy_async(target(row), source + (row * keys.stride), first + row < end_key_);
     }
     const int key = next_key_ + lane_index();
-    ptx::copy_async_word(scales() + (lane_index() * kScaleBytes), keys.scales + key,
-                         key < end_key_);
+    ptx::copy_async_word(scale_target_, keys.scales + key, key < end_key_);
   }
 
   PW_INLINE void refill() {
@@ -162,7 +162,10 @@ class KeyStream {
     }
     ptx::commit_copies();  // Also when empty, so that the wait can count groups.
     next_key_ += kKeyStride;
-    stage_ = stage_ == kStages - 1 ? 0 : stage_ + 1;
+    const int move = stage_ == kStages - 1 ? 1 - kStages : 1;
+    stage_ += move;
+    target_ += move * kConfig.stage_bytes();
+    scale_target_ += move * kStageScaleBytes;
   }
 
   /// Lane t of a quad reads scale block t of each of the quad's four keys.
@@ -188,7 +191,8 @@ class KeyStream {
   }
 
   PW_INLINE void take_fp8(KeyFragments& keys) {
-    const ptx::SharedAddress first = KeyTile{data()}.chunk(lane_index() & 15, lane_index() >> 4);
+    const KeyTile stage{target_ & ~1023U};
+    const ptx::SharedAddress first = stage.chunk(lane_index() & 15, lane_index() >> 4);
     PW_UNROLL
     for (int i = 0; i < 8; ++i) {
       const int tile = i / 4;
@@ -213,13 +217,16 @@ class KeyStream {
 
   const Problem& problem_;
   PageIds ids_;
-  int first_stage_;
   int stage_ = 0;
   int next_key_;
   int end_key_;
+  // This lane's places in the oldest stage. They are carried, not worked out from `stage_`: ptxas
+  // 13.0 makes an illegal instruction of a copy with a policy whose target has a uniform term.
+  ptx::SharedAddress target_;
+  ptx::SharedAddress scale_target_;
   // Every step of a warp has the same place in its page.
-  u32 in_page_;   ///< From the start of a page to this lane's first 16 bytes,
-  u32 to_scale_;  ///< and from there to its scale.
+  u64 source_;    ///< Of this lane's first 16 bytes, were they in page 0.
+  u32 to_scale_;  ///< From there to its scale.
 };
 
 }  // namespace pagewarp::indexer

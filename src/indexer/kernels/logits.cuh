@@ -51,12 +51,14 @@ PW_INLINE void run_pass(const Problem& problem, int group, int first_token, Span
     KeyFragments keys;
     stream.take(keys);
     const int key = step_key + place;
-    u8* logits = first_logits;
     PW_NO_UNROLL
-    for (int token = 0; token < tokens; ++token, logits += problem.logits_stride) {
+    for (int token = 0; token < tokens; ++token) {
       const Span span = row_spans()[token];
+      u8* const logits = first_logits + (token * problem.logits_stride);
       const float logit = score(keys, token);
-      if (span.has(key)) store_logit(problem, logits, key, logit);
+      if (kConfig.form.ragged ? span.has(key) : key < span.end) {
+        store_logit(problem, logits, key, logit);
+      }
     }
   }
 }

@@ -12,7 +12,7 @@
 namespace pagewarp::indexer {
 
 PW_INLINE void store_logit(const Problem& problem, u8* row, int column, float logit) {
-  if (problem.logits_type == Element::kF32) {
+  if constexpr (!kConfig.form.narrow) {
     ptx::store_global(reinterpret_cast<float*>(row) + column, logit);
   } else {
     const u32 pair = problem.logits_type == Element::kF16 ? ptx::pack<Element::kF16>(logit, 0)

@@ -11,11 +11,12 @@ namespace pagewarp::indexer {
 inline constexpr u32 kBadPageId = 1;
 inline constexpr u32 kBadKvLength = 2;
 
-/// What the inputs fix of a kernel.
+/// What the tensors fix of a kernel.
 struct Form {
   bool fp4;
   bool ragged;
   int heads;
+  bool narrow;  ///< Whether logits have 16 bits.
 
   friend constexpr bool operator==(const Form&, const Form&) = default;
 };

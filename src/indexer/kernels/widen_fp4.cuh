@@ -28,33 +28,40 @@ inline constexpr u32 kLargestFoldedScale = 128;
 /// A pair of bf16 with this exponent field.
 PW_INLINE u32 power_pair(u32 exponent) { return exponent * 0x00800080U; }
 
+PW_INLINE void multiply_block(u32 (&pairs)[kBlockPairs], u32 factor) {
+  PW_UNROLL
+  for (u32& pair : pairs) pair = ptx::multiply_pairs<Element::kBF16>(pair, factor);
+}
+
 /// Widens `kBlocks` scale blocks in each lane; the whole warp calls it. Pair 4i + p of a block
 /// holds its channels 8i + p and 8i + p + 4. A scale byte of 255 gives NaN.
 template <int kBlocks>
 PW_INLINE void widen_fp4(const Vector<u32, 4> (&codes)[kBlocks], const u32 (&scales)[kBlocks],
                          u32 (&pairs)[kBlocks][kBlockPairs]) {
   u32 largest = 0;
+  u32 factors[kBlocks];
   PW_UNROLL
   for (int block = 0; block < kBlocks; ++block) {
     largest = greater(largest, scales[block]);
+    factors[block] = power_pair(scales[block] + 126);
     PW_UNROLL
     for (int i = 0; i < 4; ++i) {
       const u32 word = codes[block].at[i];
       spread_codes(word << 8, word << 2, &pairs[block][4 * i]);
       spread_codes(word, word >> 6, &pairs[block][(4 * i) + 2]);
     }
-    const u32 factor = power_pair(lesser(scales[block], kLargestFoldedScale) + 126);
-    PW_UNROLL
-    for (u32& pair : pairs[block]) pair = ptx::multiply_pairs<Element::kBF16>(pair, factor);
   }
-  if (!ptx::any_lane(largest > kLargestFoldedScale)) return;
+  if (ptx::any_lane(largest > kLargestFoldedScale)) {
+    PW_UNROLL
+    for (int block = 0; block < kBlocks; ++block) {
+      const u32 scale = scales[block];
+      const u32 excess = power_pair(greater(scale, kLargestFoldedScale) - 1);
+      multiply_block(pairs[block], scale == 255 ? ~0U : excess);
+      factors[block] = power_pair(lesser(scale, kLargestFoldedScale) + 126);
+    }
+  }
   PW_UNROLL
-  for (int block = 0; block < kBlocks; ++block) {
-    const u32 rest =
-        scales[block] == 255 ? ~0U : power_pair(greater(scales[block], kLargestFoldedScale) - 1);
-    PW_UNROLL
-    for (u32& pair : pairs[block]) pair = ptx::multiply_pairs<Element::kBF16>(pair, rest);
-  }
+  for (int block = 0; block < kBlocks; ++block) multiply_block(pairs[block], factors[block]);
 }
 
 }  // namespace pagewarp::indexer
