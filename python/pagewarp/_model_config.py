@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pagewarp import _text_files
+from pagewarp._deepseek_kernels import INDEXER_HEADS
 
 _MAX_MIB = 16
+_MLA_LATENT_DIM, _INDEXER_DIM = 512, 128
 _COMMENT_LINE = re.compile(r"^[ \t]*(?:#|//).*", re.MULTILINE)  # No JSON string spans lines.
 
 # Each setting's current name comes first, then those of GPT-2, Falcon, ChatGLM and MPT.
@@ -26,6 +28,8 @@ class Model(NamedTuple):
     value_dim: int | None = None
     dtype: str | None = None
     features: tuple[str, ...] = ()
+    operations: tuple[str, ...] = ("attention",)
+    indexer_heads: int | None = None
 
 
 def read_model(path: Path) -> Model:
@@ -66,6 +70,8 @@ def _model_of(outer: object) -> Model:
         value_dim=_count(config, ("v_head_dim",)),
         dtype=next((dtype for dtype in dtypes if isinstance(dtype, str)), None),
         features=_features(config),
+        operations=_operations(config),
+        indexer_heads=_count(config, ("index_n_heads",)),
     )
 
 
@@ -83,6 +89,18 @@ def _head_dim(config: dict[str, Any], query_heads: int) -> int:
         parts = ("qk_nope_head_dim", "qk_rope_head_dim")
         return sum(_required_count(config, (part,)) for part in parts)
     return _count(config, _HEAD_DIM) or _required_count(config, _HIDDEN_SIZE) // query_heads
+
+
+def _operations(config: dict[str, Any]) -> tuple[str, ...]:
+    """A model with a latent cache still prefills in the expanded form."""
+    if config.get("kv_lora_rank") != _MLA_LATENT_DIM:
+        return ("attention",)
+    dense = ("attention", "mla", "append_mla")
+    if not config.get("index_n_heads"):
+        return dense
+    indexer = config["index_n_heads"], config.get("index_head_dim", _INDEXER_DIM)
+    has_kernels = indexer in [(heads, _INDEXER_DIM) for heads in INDEXER_HEADS]
+    return (*dense, "sparse_mla", "indexer" if has_kernels else "top_k")
 
 
 def _features(config: dict[str, Any]) -> tuple[str, ...]:

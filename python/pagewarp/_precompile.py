@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import NamedTuple
 
-from pagewarp import _native, _trace
+from pagewarp import _deepseek_kernels, _native, _trace
 from pagewarp._compile import FEATURES, Kernel
 from pagewarp._model_config import Model, read_model, shard
 from pagewarp._operation_kernels import OPERATIONS
@@ -87,8 +87,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--operation",
         action="append",
-        choices=tuple(OPERATIONS),
-        help="repeatable (default: attention)",
+        choices=(*OPERATIONS, *_deepseek_kernels.OPERATIONS),
+        help="repeatable (default: attention, and those that a DeepSeek --config needs)",
     )
     add("--batch-invariant", action="store_true", help="compile for batch-invariant plans")
     add(
@@ -114,16 +114,27 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _for_model(args: argparse.Namespace, archs: Sequence[int]) -> tuple[str, list[Kernel]]:
-    model = shard(_model_of(args), args.tensor_parallel_size or 1)
+    needs_heads = not args.operation or any(name in OPERATIONS for name in args.operation)
+    model = (
+        shard(_model_of(args), args.tensor_parallel_size or 1)
+        if needs_heads or args.config
+        else None
+    )
     choices = _Choices(
-        operations=args.operation or ["attention"],
+        operations=args.operation or (model.operations if model else ()),
         archs=archs,
-        dtypes=args.dtype or ([model.dtype] if model.dtype in _HALF_DTYPES else _HALF_DTYPES),
+        dtypes=args.dtype
+        or ([model.dtype] if model and model.dtype in _HALF_DTYPES else _HALF_DTYPES),
         kv_dtypes=args.kv_dtype or [None],
         out_dtypes=args.out_dtype or [None],
-        feature_sets=args.features or [model.features],
+        feature_sets=args.features or [model.features if model else ()],
     )
-    kernels = _kernels_of(model, choices, args.batch_invariant)
+    kernels = _kernels_of(model, choices, args.batch_invariant) if model else []
+    kernels += _deepseek_kernels_of(model.indexer_heads if model else None, choices)
+    if not kernels:
+        raise ValueError(
+            "MLA has no kernel for these types; --kv-dtype must be --dtype or float8_e4m3fn"
+        )
     return _describe(model, choices, args.batch_invariant), kernels
 
 
@@ -142,14 +153,13 @@ def _for_trace(args: argparse.Namespace, archs: Sequence[int]) -> tuple[str, lis
     return summary, list(dict.fromkeys(kernels))
 
 
-def _describe(model: Model, choices: _Choices, batch_invariant: bool) -> str:
+def _describe(model: Model | None, choices: _Choices, batch_invariant: bool) -> str:
     def listed(label: str, values: Sequence[str | None]) -> str:
         return label + " and ".join(value or "none" for value in values) if any(values) else ""
 
     parts = (
         "" if list(choices.operations) == ["attention"] else listed("", choices.operations),
-        f"heads {model.query_heads}/{model.kv_heads}",
-        f"head size {model.head_dim}" + (f"/{model.value_dim}" if model.value_dim else ""),
+        _describe_heads(model) if model else "",
         listed("", choices.dtypes),
         listed("cache ", choices.kv_dtypes),
         listed("output ", choices.out_dtypes),
@@ -158,6 +168,11 @@ def _describe(model: Model, choices: _Choices, batch_invariant: bool) -> str:
         listed("", [f"sm_{arch}" for arch in choices.archs]),
     )
     return ", ".join(filter(None, parts))
+
+
+def _describe_heads(model: Model) -> str:
+    value_dim = f"/{model.value_dim}" if model.value_dim else ""
+    return f"heads {model.query_heads}/{model.kv_heads}, head size {model.head_dim}{value_dim}"
 
 
 def _feature_set(text: str) -> tuple[str, ...]:
@@ -204,7 +219,8 @@ def _archs_present() -> list[int]:
 
 
 def _kernels_of(model: Model, choices: _Choices, batch_invariant: bool) -> list[Kernel]:
-    plans = itertools.product(*choices, _PAGE_SIZES, _MAX_QUERY_LENS)
+    names = [name for name in choices.operations if name in OPERATIONS]
+    plans = itertools.product(names, *choices[1:], _PAGE_SIZES, _MAX_QUERY_LENS)
     kernels = (
         kernel
         for name, arch, dtype, kv_dtype, out_dtype, features, page_size, max_query_len in plans
@@ -225,6 +241,19 @@ def _kernels_of(model: Model, choices: _Choices, batch_invariant: bool) -> list[
                 max_query_len=max_query_len,
             ),
         )
+    )
+    return list(dict.fromkeys(kernels))
+
+
+def _deepseek_kernels_of(indexer_heads: int | None, choices: _Choices) -> list[Kernel]:
+    heads = [indexer_heads] if indexer_heads else _deepseek_kernels.INDEXER_HEADS
+    operations = _deepseek_kernels.OPERATIONS
+    names = [name for name in choices.operations if name in operations]
+    servings = itertools.product(names, choices.archs, choices.dtypes, choices.kv_dtypes)
+    kernels = (
+        kernel
+        for name, arch, dtype, kv_dtype in servings
+        for kernel in operations[name](arch, _deepseek_kernels.Serving(dtype, kv_dtype, heads))
     )
     return list(dict.fromkeys(kernels))
 

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from pagewarp import _compile, _text_files
+from pagewarp import _deepseek_kernels as deepseek
 from pagewarp._variant import Variant
 
-VERSION = 1
+VERSION = 2
 MAX_MIB = 64
 
 
@@ -66,17 +67,37 @@ _VARIANT = {
     "softmax": _FLAG,
     "parameters": [{"name": _TEXT, "dtype": _TEXT, "is_tensor": _FLAG}],
 }
+_BATCH = {"form": _FORM, "requests": _integer(0, 2**20), "page_entries": _COUNT}
 _RUN = {
     "spec": _SPEC,
     "features": [_one_of(*_compile.FEATURES)],
     "variant": _OrNull(_VARIANT),
-    "batches": [{"form": _FORM, "requests": _integer(0, 2**20), "page_entries": _COUNT}],
+    "batches": [_BATCH],
     "tokens": _COUNT,
     "kv_rows": _COUNT,
     "layout": _LAYOUT,
     "window_left": _OrNull(_integer(0, 2**31 - 1)),
     "soft_cap": _OrNull(_CAP),
     **dict.fromkeys(("causal", "sinks", "positions", "lse"), _FLAG),
+}
+_MLA_ROWS = {
+    "dtype": _one_of(*_HALF),
+    "cache": _one_of(*deepseek.CACHE_FORMATS),
+    "page_size": _SIZE,
+    "rope": _FLAG,
+    "tokens": _integer(0, 2**31 - 1),
+}
+_MLA_RUN = _MLA_ROWS | {"heads": _integer(1, 256), "kv_rows": _COUNT, "sinks": _FLAG, "lse": _FLAG}
+_SCORES = _one_of(*deepseek.SCORE_DTYPES)
+_INDEXER_PAGE = _Rule(lambda value: type(value) is int and value in (32, 64, 128), "32, 64 or 128")
+_INDEXER = {
+    "fp4": _FLAG,
+    "heads": _integer(32, 64, step=32),
+    "request_tokens": _OrNull(_integer(1, 8)),
+    "page_size": _OrNull(_INDEXER_PAGE),
+    "tokens": _SIZE,
+    "max_keys": _COUNT,
+    "kv_rows": _COUNT,
 }
 _SCHEMAS: dict[str, dict[str, Any]] = {
     "attention": _RUN | {"levels": _integer(1, 1)},
@@ -100,6 +121,16 @@ _SCHEMAS: dict[str, dict[str, Any]] = {
         "layout": _LAYOUT,
         "page_size": _OrNull(_SIZE),
     },
+    "mla": _MLA_RUN
+    | dict.fromkeys(("max_requests", "max_query_tokens", "max_query_len"), _SIZE)
+    | {"causal": _FLAG, "batch": _BATCH},
+    "sparse_mla": _MLA_RUN | {"slots": _COUNT},
+    "append_mla": _MLA_ROWS,
+    "append_indexer": {"dtype": _SCORES, "fp4": _FLAG, "tokens": _SIZE, "page_size": _INDEXER_PAGE},
+    "indexer_logits": _INDEXER | {"out_dtype": _SCORES},
+    "indexer_select": _INDEXER | {"k": _SIZE},
+    "indexer_schedule": {"requests": _integer(0, 2**14)},
+    "top_k": {"dtype": _SCORES, "tokens": _SIZE, "columns": _COUNT, "k": _SIZE},
     "full": {"lost": _one_of("sizes", "kinds")},
 }
 _LOST = {"sizes": "calls that differ only in sizes or options", "kinds": "some kernels' calls"}
@@ -142,10 +173,28 @@ def _kernels_of(call: dict[str, Any], arch: int) -> list[_compile.Kernel]:
         return _compile.append_kernels(
             arch, call["dtype"], call["kv_dtype"], dims, call["compute_scales"]
         )
+    if "spec" not in call:
+        return _deepseek_kernels_of(call, arch)
     if call["op"] == "cascade":
         return _compile.cascade_kernels(arch, call["features"], call["levels"], **call["spec"])
     variant = call["variant"] and _variant_of(call["variant"])
     return _compile.attention_kernels(arch, None, call["features"], variant, **call["spec"])
+
+
+def _deepseek_kernels_of(call: dict[str, Any], arch: int) -> list[_compile.Kernel]:
+    operation = call["op"]
+    if operation in ("mla", "sparse_mla"):
+        return deepseek.mla_kernels(arch, call["dtype"], call["cache"], sparse=operation != "mla")
+    if operation == "append_mla":
+        return deepseek.append_mla_kernels(arch, call["dtype"], call["cache"])
+    if operation == "append_indexer":
+        return deepseek.append_indexer_kernels(arch, call["dtype"], call["fp4"])
+    if operation == "indexer_schedule":
+        return deepseek.indexer_schedule_kernels(arch)
+    if operation == "top_k":
+        return deepseek.top_k_kernels(arch, call["dtype"])
+    logits = deepseek.indexer_kernels(arch, call["fp4"], call["heads"], call["request_tokens"])
+    return logits + (deepseek.top_k_kernels(arch, "float32") if "k" in call else [])
 
 
 def _variant_of(recorded: dict[str, Any]) -> Variant:

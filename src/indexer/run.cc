@@ -4,6 +4,7 @@
 #include "indexer/cuda.h"
 #include "pagewarp/indexer.h"
 #include "runtime/cuda_device.h"
+#include "trace/record_deepseek.h"
 
 namespace pagewarp {
 
@@ -22,6 +23,9 @@ void indexer_logits(const IndexerQueries& queries, const IndexerKeys& keys,
   indexer::Logits logits = indexer::check_inputs(check, queries, keys);
   indexer::check_output(check, out, logits);
   check.apart("out", out.logits, "weights", queries.weights);
+  if (trace::enabled() && logits.problem.rows.count > 0) {
+    trace::record_indexer_logits(logits, out.logits);
+  }
   indexer::run(logits, stream);
 }
 
@@ -32,6 +36,7 @@ int indexer_schedule_rows(Device device) {
 void indexer_schedule(const TensorView& lengths, const TensorView& schedule, Stream stream) {
   const indexer::ScheduleProblem problem =
       indexer::check_schedule(Checker{"indexer_schedule"}, lengths, schedule);
+  if (trace::enabled()) trace::record_indexer_schedule(lengths);
   if (lengths.device.kind == DeviceKind::kCpu) {
     indexer::run_on_cpu(problem);
   } else {

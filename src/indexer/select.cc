@@ -8,6 +8,7 @@
 #include "indexer/run.h"
 #include "pagewarp/indexer.h"
 #include "pagewarp/top_k.h"
+#include "trace/record_deepseek.h"
 
 namespace pagewarp {
 namespace indexer {
@@ -127,6 +128,8 @@ void indexer_select(const IndexerQueries& queries, const IndexerKeys& keys,
       workspace, logits.device, indexer::workspace_size(rows.count, rows.key_limit).minimum);
   check.apart("out", out.slots, "workspace", workspace);
   if (is_empty(out.slots)) return;
+  if (trace::enabled()) trace::record_indexer_select(logits, out.slots);
+  const trace::InnerRuns inner_runs;
 
   const auto room = static_cast<std::int64_t>(bytes / indexer::row_bytes(rows.key_limit));
   const int most = room >= rows.count ? rows.groups : static_cast<int>(room / rows.tokens);

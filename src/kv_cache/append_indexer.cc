@@ -7,6 +7,7 @@
 #include "kv_cache/slots.h"
 #include "kv_cache/token_rows.h"
 #include "pagewarp/indexer.h"
+#include "trace/record_deepseek.h"
 
 namespace pagewarp {
 
@@ -30,6 +31,7 @@ void append_indexer(const AppendIndexerTensors& tensors, const AppendIndexerOpti
       .power_of_two_scales = options.power_of_two_scales || cache.fp4};
   const kv_cache::IndexerConfig config{.type = element_of(k.dtype), .fp4 = cache.fp4};
   if (problem.tokens == 0) return;
+  if (trace::enabled()) trace::record_append_indexer(k, cache);
   if (k.device.kind == DeviceKind::kCpu) {
     kv_cache::run_on_cpu(config, problem);
   } else {

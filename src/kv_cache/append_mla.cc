@@ -9,6 +9,7 @@
 #include "kv_cache/token_rows.h"
 #include "mla/check_cache.h"
 #include "pagewarp/mla.h"
+#include "trace/record_deepseek.h"
 
 namespace pagewarp {
 namespace kv_cache {
@@ -94,6 +95,7 @@ void append_mla(const AppendMlaTensors& tensors, bool power_of_two_scales, Strea
                                    .rope_type = checked.format.rope_type,
                                    .group_scales = checked.format.group_scales};
   if (problem.tokens == 0) return;
+  if (trace::enabled()) trace::record_append_mla(rows, checked);
   if (rows.device.kind == DeviceKind::kCpu) {
     kv_cache::run_on_cpu(config, problem);
   } else {

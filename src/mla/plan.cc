@@ -1,11 +1,13 @@
 // The public MLA API: check the arguments, then hand them to the device's back end.
 #include <memory>
+#include <optional>
 
 #include "mla/backend.h"
 #include "mla/checks.h"
 #include "mla/cpu.h"
 #include "mla/cuda.h"
 #include "pagewarp/mla.h"
+#include "trace/record_deepseek.h"
 
 namespace pagewarp {
 namespace {
@@ -27,7 +29,7 @@ State& live(const Checker& check, const std::unique_ptr<State>& state) {
 struct MlaPlan::State {
   MlaSpec spec;
   std::unique_ptr<mla::Backend> backend;
-  bool scheduled = false;
+  std::optional<attn::BatchIndex> batch;  ///< Of the last schedule.
 };
 
 WorkspaceSize mla_workspace_size(const MlaSpec& spec) {
@@ -52,15 +54,18 @@ void MlaPlan::schedule(const TensorView& query_indptr, const KvIndex& kv, bool c
                        Stream stream) {
   const Checker check{"mla.schedule"};
   State& state = live(check, state_);
-  state.backend->schedule(mla::check_batch(check, state.spec, query_indptr, kv), causal, stream);
-  state.scheduled = true;
+  const attn::BatchIndex batch = mla::check_batch(check, state.spec, query_indptr, kv);
+  state.backend->schedule(batch, causal, stream);
+  state.batch = batch;
 }
 
 void MlaPlan::run(const MlaTensors& tensors, const MlaOptions& options, Stream stream) {
   const Checker check{"mla.run"};
   State& state = live(check, state_);
-  if (!state.scheduled) check.fail("the plan has no schedule; call schedule before run");
-  state.backend->run(mla::check_run(check, state.spec, tensors, options), stream);
+  if (!state.batch) check.fail("the plan has no schedule; call schedule before run");
+  const mla::Run run = mla::check_run(check, state.spec, tensors, options);
+  if (trace::enabled()) trace::record_mla(state.spec, *state.batch, tensors, run);
+  state.backend->run(run, stream);
 }
 
 Status MlaPlan::take_status(Stream stream) {
@@ -79,6 +84,7 @@ void sparse_mla(const MlaTensors& tensors, const ChosenSlots& chosen, const MlaO
   const Device device = tensors.q.device;
   const std::size_t bytes = check.workspace(workspace, device, 0);
   if (sparse.run.problem.query_tokens == 0) return;
+  if (trace::enabled()) trace::record_sparse_mla(tensors, sparse.run);
   if (is_cpu(device)) {
     mla::run_sparse_on_cpu(sparse);
   } else {

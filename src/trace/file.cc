@@ -38,7 +38,7 @@ int append_to_file(const std::string& line) {
 
 class Writer {
  public:
-  void write(const std::string& kind, const std::string& sizes) {
+  void write(const std::string& kind, const std::string& sizes, int version) {
     const std::string members = kind + ',' + sizes;
     const std::size_t kind_hash = std::hash<std::string>{}(kind);
     const std::size_t line_hash = std::hash<std::string>{}(members);
@@ -46,17 +46,18 @@ class Writer {
     if (failed_ || lines_.contains(line_hash)) return;
     const bool is_new_kind = !kinds_.contains(kind_hash);
     if (lines_.size() < (is_new_kind ? kMaxLines : kMaxLinesOfAnyKind)) {
-      append(members);
+      append(members, version);
       lines_.insert(line_hash);
       kinds_.insert(kind_hash);
     } else if (!std::exchange(is_new_kind ? lost_kinds_ : lost_sizes_, true)) {
-      append(is_new_kind ? R"("op":"full","lost":"kinds")" : R"("op":"full","lost":"sizes")");
+      append(is_new_kind ? R"("op":"full","lost":"kinds")" : R"("op":"full","lost":"sizes")", 1);
     }
   }
 
  private:
-  void append(const std::string& members) {
-    const int error = append_to_file(R"({"version":1,)" + members + "}\n");
+  void append(const std::string& members, int version) {
+    const int error =
+        append_to_file(R"({"version":)" + std::to_string(version) + ',' + members + "}\n");
     if (error == 0) return;
     failed_ = true;
     throw Error("PAGEWARP_TRACE is " + path() + ", which cannot be written (" +
@@ -86,8 +87,8 @@ const std::string& path() {
   return *name;
 }
 
-void write(const std::string& kind, const std::string& sizes) {
-  per_process<Writer>().write(kind, sizes);
+void write(const std::string& kind, const std::string& sizes, int version) {
+  per_process<Writer>().write(kind, sizes, version);
 }
 
 }  // namespace pagewarp::trace

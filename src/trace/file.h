@@ -14,9 +14,10 @@ inline bool enabled() {
 }
 
 /// Appends a line with these two lists of JSON members, unless this process has written it already
-/// or has used up its share. `kind` has all that chooses a kernel.
+/// or has used up its share. `kind` has all that chooses a kernel. `version` is the first
+/// of the format that has such a line, so that older readers open whatever they can.
 ///
 /// Throws Error if the file cannot be written, and does nothing from then on.
-void write(const std::string& kind, const std::string& sizes);
+void write(const std::string& kind, const std::string& sizes, int version = 1);
 
 }  // namespace pagewarp::trace

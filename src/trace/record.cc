@@ -17,12 +17,6 @@ bool& in_inner_runs() {
   return inner;
 }
 
-JsonList start(const char* operation, Device device) {
-  JsonList kind;
-  kind.text("op", operation).text("device", device.kind == DeviceKind::kCpu ? "cpu" : "cuda");
-  return kind;
-}
-
 const char* layout_name(KvLayout layout) { return layout == KvLayout::kHND ? "HND" : "NHD"; }
 
 const char* form_name(attn::KvForm form) {
@@ -90,17 +84,25 @@ std::string variant_json(const AttentionVariant* variant) {
 
 std::string batches_json(std::span<const attn::BatchIndex> batches) {
   JsonList list;
-  for (const attn::BatchIndex& batch : batches) {
-    list.item(JsonList()
-                  .text("form", form_name(batch.form))
-                  .count("requests", batch.requests)
-                  .count("page_entries", batch.page_entries)
-                  .object());
-  }
+  for (const attn::BatchIndex& batch : batches) list.item(batch_json(batch));
   return list.array();
 }
 
 }  // namespace
+
+JsonList start(const char* operation, Device device) {
+  JsonList kind;
+  kind.text("op", operation).text("device", device.kind == DeviceKind::kCpu ? "cpu" : "cuda");
+  return kind;
+}
+
+std::string batch_json(const attn::BatchIndex& batch) {
+  return JsonList()
+      .text("form", form_name(batch.form))
+      .count("requests", batch.requests)
+      .count("page_entries", batch.page_entries)
+      .object();
+}
 
 void record_attention(const AttentionSpec& spec, std::span<const attn::BatchIndex> batches,
                       const AttentionOptions& options, const attn::Problem& problem) {
@@ -153,6 +155,8 @@ void record_append(const AppendTensors& tensors, const AppendOptions& options) {
       .text("layout", layout_name(options.layout));
   write(kind.bare(), sizes.bare());
 }
+
+bool InnerRuns::active() { return in_inner_runs(); }
 
 InnerRuns::InnerRuns() {
   if (enabled()) in_inner_runs() = true;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <span>
+#include <string>
 
 #include "attention/kernels/batch.h"
 #include "attention/kernels/problem.h"
@@ -10,8 +11,14 @@
 #include "pagewarp/kv_cache.h"
 #include "pagewarp/merge.h"
 #include "trace/file.h"
+#include "trace/json.h"
 
 namespace pagewarp::trace {
+
+/// The members that every call starts with.
+JsonList start(const char* operation, Device device);
+
+std::string batch_json(const attn::BatchIndex& batch);
 
 /// `batches` has one entry, or one for each level of a cascade.
 void record_attention(const AttentionSpec& spec, std::span<const attn::BatchIndex> batches,
@@ -21,13 +28,15 @@ void record_merge(std::span<const AttentionState> states, const AttentionState& 
 
 void record_append(const AppendTensors& tensors, const AppendOptions& options);
 
-/// While one lives, its thread's attention runs are steps of a call that has its own record.
+/// While one lives, its thread's attention and top-k are steps of a call with its own record.
 class InnerRuns {
  public:
   InnerRuns();
   InnerRuns(const InnerRuns&) = delete;
   InnerRuns& operator=(const InnerRuns&) = delete;
   ~InnerRuns();
+
+  static bool active();
 };
 
 }  // namespace pagewarp::trace

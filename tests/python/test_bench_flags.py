@@ -21,6 +21,10 @@ HEADS = "--num_qo_heads 4 --num_kv_heads 2 --head_dim_qk 32 -n 2 -d 0 --refcheck
 PAGED = f"-R {_flags.PAGED} --page_size 4 --batch_size 3 --s_qo 9 --s_kv 21 {HEADS}"
 DECODE = f"-R {_flags.DECODE} --page_size 4 --batch_size 3 --s_kv 21 {HEADS}"
 RAGGED = f"-R {_flags.RAGGED} --batch_size 3 --s_qo 9 --s_kv 21 {HEADS}"
+MLA = (
+    f"-R {_flags.MLA} --page_size 4 --batch_size 3 --s_kv 21 --num_qo_heads 4 --num_kv_heads 4 "
+    "--head_dim_ckv 512 --head_dim_kpe 64 -n 2 -d 0 --refcheck"
+)
 KNOWN_LINE = (
     "--routine BatchPrefillWithPagedKVCacheWrapper --page_size 64 --batch_size 1 --s_qo 2000 "
     "--s_kv 2000 --num_qo_heads 4 --num_kv_heads 1 --head_dim_qk 128 --head_dim_vo 128 -vv "
@@ -80,6 +84,30 @@ def test_every_routine_passes_its_check(bench, line):
     assert 0 < float(rows[0]["error"]) < 0.1
 
 
+@pytest.mark.only("cpu", "gpu")
+@pytest.mark.kernel_sets("hopper")
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--s_qo 3 --random_actual_seq_len",
+        "--q_dtype fp8_e4m3 --kv_dtype fp8_e4m3",
+        "--q_dtype float16 --kv_dtype float16 --head_dim_kpe 0",
+    ],
+)
+def test_mla_routine_passes_its_check(target, bench, flags):
+    status, rows, text = bench(f"{MLA} {flags}")
+    assert status == 0, text
+    assert 0 < float(rows[0]["error"]) < 0.005
+
+
+def test_mla_is_counted_as_flashinfer_counts_it(bench):
+    _, (row, *_), _ = bench(f"{MLA} --s_qo 2 --kv_dtype fp8_e4m3")
+    assert (row["head_dim_ckv"], row["head_dim_kpe"], row["causal"]) == ("512", "64", "True")
+    per_unit = float(row["median_time"]) * 1e9
+    assert float(row["tflops"]) * per_unit == pytest.approx(3 * 2 * (42 - 2 + 1) * 4 * 1088)
+    assert float(row["tb_per_sec"]) * per_unit == pytest.approx(3 * (2 * 4 * 1088 * 2 + 21 * 576))
+
+
 def test_csv_has_flashinfers_columns_and_units(bench):
     _, (row, *_), _ = bench(f"{PAGED} --causal --case_tag 'a, b' --generate_repro_command")
     assert ", ".join(list(row)[:20]) == (
@@ -123,13 +151,13 @@ def test_only_a_real_flashinfer_is_a_peer(bench, monkeypatch):
     assert _peers.flashinfer_absence() is None
 
 
-@pytest.mark.parametrize("line", [DECODE, f"{PAGED} --causal", f"{RAGGED} --head_dim_vo 64"])
+@pytest.mark.parametrize("line", [DECODE, f"{PAGED} --causal", f"{RAGGED} --head_dim_vo 64", MLA])
 def test_peer_is_driven_through_flashinfers_api(line, bench, monkeypatch):
     """The adapter stands in for FlashInfer."""
     monkeypatch.setitem(sys.modules, "flashinfer", pagewarp.flashinfer)
     monkeypatch.setattr(_routines, "_why_not", lambda *_: None)
     monkeypatch.setattr(_peers, "workspace", lambda: torch.zeros(1 << 20, dtype=torch.uint8))
-    _, rows, text = bench(f"{line} --kv_dtype fp8_e4m3 --enable_pdl")
+    _, rows, text = bench(line if line == MLA else f"{line} --kv_dtype fp8_e4m3 --enable_pdl")
     assert [row["backend"] for row in rows] == ["pagewarp", "fa2"], text
 
 
@@ -145,8 +173,14 @@ def test_flag_without_effect_says_so(bench, flag):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        (f"{PAGED} -R BatchMLAPagedAttentionWrapper", "MLA is not supported"),
-        (f"{PAGED} --head_dim_ckv 512", "--head_dim_ckv is only for MLA"),
+        (f"{PAGED} -R {_flags.MLA}", "needs --head_dim_ckv"),
+        (f"{PAGED} --head_dim_ckv 512", "--head_dim_ckv is only for BatchMLA"),
+        (
+            f"{MLA} --head_dim_kpe 32",
+            "--head_dim_kpe is 32; for this case of MLA it must be 64 or 0",
+        ),
+        (f"{MLA} --kv_dtype float16", "it must be bfloat16 or fp8_e4m3"),
+        (f"{MLA} --num_qo_heads 257", "heads is 257"),
         (f"{PAGED} --page_size 0", "needs --page_size"),
         (f"{PAGED} --num_kv_heads 3", "multiple of kv_heads=3"),
         (f"{PAGED} --causal --s_qo 22", "must be at most --s_kv"),

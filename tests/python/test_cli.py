@@ -9,6 +9,7 @@ import pytest
 
 import pagewarp
 from pagewarp import _cli, _precompile
+from pagewarp import _deepseek_kernels as deepseek
 from pagewarp._compile import attention_kernels
 
 LLAMA = {
@@ -136,7 +137,11 @@ def test_bad_config_is_one_line(command, config_file, content, text):
      "heads 8/8, head size 256, float16,"),
     ({"n_head": 12, "n_embd": 768, "multi_query": True, "torch_dtype": "float32"}, "",
      "heads 12/1, head size 64, bfloat16 and float16,"),
-    (DEEPSEEK, "", "heads 32/32, head size 192/128, bfloat16, sm_"),
+    (DEEPSEEK, "--operation attention", "heads 32/32, head size 192/128, bfloat16, sm_"),
+    (DEEPSEEK | {"kv_lora_rank": 256}, "", "heads 32/32, head size 192/128, bfloat16, sm_"),
+    (DEEPSEEK, "", "attention and mla and append_mla, heads 32/32, head size 192/128,"),
+    (DEEPSEEK | {"index_n_heads": 16}, "",
+     "attention and mla and append_mla and sparse_mla and top_k, heads"),
     (LLAMA | {"attn_logit_softcapping": None, "alibi": False}, "",
      "heads 32/8, head size 128, bfloat16, sm_"),
     (LLAMA | {"attn_logit_softcapping": 50.0, "alibi": True}, "",
@@ -154,6 +159,33 @@ def test_config_gives_the_shapes_of_one_rank(
     assert status == 0
     assert out.startswith(summary)
     assert f": {len(requested)} compiled" in out
+
+
+def test_precompile_covers_a_deepseek_v32_model(command, config_file, requested):
+    config = config_file(DEEPSEEK | {"index_n_heads": 64, "index_head_dim": 128})
+    assert command("precompile", "--config", config, "--arch", "90")[0] == 0
+    needed = {
+        *deepseek.mla_kernels(90, "bfloat16", "16-bit", sparse=False),
+        *deepseek.indexer_schedule_kernels(90),
+        *deepseek.top_k_kernels(90, "float32"),
+    }
+    for cache in ("16-bit", "records"):
+        needed.update(deepseek.mla_kernels(90, "bfloat16", cache, sparse=True))
+        needed.update(deepseek.append_mla_kernels(90, "bfloat16", cache))
+    for fp4 in (False, True):
+        needed.update(deepseek.append_indexer_kernels(90, "bfloat16", fp4))
+        for tokens in (None, *range(1, 9)):
+            needed.update(deepseek.indexer_kernels(90, fp4, 64, tokens))
+    assert needed < set(requested)
+    assert len(set(requested)) == len(requested)
+    assert not set(deepseek.indexer_kernels(90, False, 32, 1)) & set(requested)
+
+
+def test_deepseek_operations_need_no_model(command, requested):
+    status, out, _ = command("precompile", "--operation", "top_k", "--arch", "80")
+    assert (status, [kernel.entry for kernel in requested]) == (0, ["top_k"] * 3), out
+    flags = "precompile --operation mla --kv-dtype float8_e5m2"
+    assert_refused(command(*flags.split()), 2, "MLA has no kernel for these types")
 
 
 @pytest.mark.parametrize("query_heads", [8, 32, 512])

@@ -8,13 +8,16 @@ from pathlib import Path
 
 import pytest
 import torch
+from harness import traced_deepseek
 from harness.traced_calls import SECRET
 
 from pagewarp import _cli, _precompile, _trace
 from pagewarp.bench._replay import case_of
+from pagewarp.bench._replay_deepseek import indexer_shape, mla_case
 
 HERE = Path(__file__).parent
 SAMPLE = HERE / "data" / "trace-v1.jsonl"  # Never rewritten: every later release must open it.
+DEEPSEEK = HERE / "data" / "trace-v2.jsonl"  # Likewise.
 FIRST = SAMPLE.read_text().splitlines()[0]
 APPEND = """
 import os, threading, numpy as np, pagewarp
@@ -44,6 +47,13 @@ def test_each_distinct_call_is_recorded_once_and_without_its_data(tmp_path):
     assert str(SECRET) not in path.read_text()
     stored = [row | {"device": "cpu"} for row in records(SAMPLE) if not row.get("variant")]
     assert records(path) == stored
+
+
+def test_deepseek_calls_are_recorded_without_their_inner_steps(tmp_path):
+    path = tmp_path / "trace"
+    python("-m", "harness.traced_deepseek", "cpu", PAGEWARP_TRACE=path)
+    assert str(traced_deepseek.SECRET) not in path.read_text()
+    assert records(path) == [row | {"device": "cpu"} for row in records(DEEPSEEK)]
 
 
 def test_threads_and_processes_append_whole_lines(tmp_path):
@@ -108,11 +118,21 @@ def test_lengths_are_made_up_from_shapes():
     assert (cascade.shared_prefix, cascade.requests) == (32, ((1, 32),) * 2)
 
 
+def test_deepseek_lengths_are_made_up_from_shapes():
+    calls = {call.fields["op"]: call.fields for call in _trace.read_trace(DEEPSEEK)}
+    assert mla_case(calls["mla"]).batch == ((1, 144),) * 2  # Half of the cache.
+    sparse, paged = mla_case(calls["sparse_mla"]), indexer_shape(calls["indexer_select"])
+    assert (sparse.batch, sparse.slots, sparse.records) == (((2, 288),), 3, True)
+    assert (paged.requests, paged.tokens, paged.keys, paged.picks) == (2, 2, 192, 5)
+
+
 @pytest.mark.parametrize("command", ["bench", "precompile"])
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ('{"version":2}', "its format version is 2, and this pagewarp reads up to 1"),
+        ('{"version":3}', "its format version is 3, and this pagewarp reads up to 2"),
+        (json.dumps(records(DEEPSEEK)[0] | {"dtype": "float16"}), "records it must be bfloat16"),
+        (json.dumps(records(DEEPSEEK)[5] | {"heads": 48}), "heads is 48"),
         (FIRST[:50], "it is not JSON"),
         ("[" * 100_000, "it is nested too deeply"),
         ("[]", "it is []; it must be an object"),
@@ -121,7 +141,7 @@ def test_lengths_are_made_up_from_shapes():
         (FIRST.replace('"requests":2', '"requests":-2'), "batches[0].requests is -2"),
         (FIRST.replace('"kv_heads":2', '"kv_heads":3'), "multiple of kv_heads=3"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_bad_line_is_refused_by_number(command, line, message, tmp_path, capsys):
     path = tmp_path / "trace"
@@ -165,15 +185,32 @@ def test_bench_times_every_call_but_a_variant(target, tmp_path, monkeypatch):
     assert all(row["us"] > 0 and row["error"] < 0.05 for row in rows)
 
 
+@pytest.mark.only("cpu", "gpu")
+@pytest.mark.kernel_sets("hopper")
+def test_bench_times_every_deepseek_call_that_has_work(target, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: target.device != "cpu")
+    append, dense, sparse, append_indexer, *_ = calls = records(DEEPSEEK)
+    others = [{"cache": "fp8_groups", "dtype": "float16"}, {"cache": "fp8", "rope": False}]
+    calls += [call | other for call in (append, dense) for other in others]
+    calls += [append | {"cache": "16-bit"}, append_indexer | {"fp4": False}, sparse | {"slots": 0}]
+    trace, results = tmp_path / "trace", tmp_path / "results.json"
+    trace.write_text("\n".join(map(json.dumps, calls)))
+    assert _cli.main(["bench", "--trace", str(trace), "--json", str(results)]) == 0
+    *rows, empty = json.loads(results.read_text())
+    assert "no keys" in empty["skipped"]
+    assert [row["us"] > 0 for row in rows] == [True] * 14
+
+
 @pytest.mark.only("sim")
 @pytest.mark.kernel_sets("hopper")
-def test_precompile_makes_exactly_the_kernels_of_the_traced_process(target, tmp_path):
+@pytest.mark.parametrize("module", ["traced_calls", "traced_deepseek"])
+def test_precompile_makes_exactly_the_kernels_of_the_traced_process(target, module, tmp_path):
     def entries(cache):
         files = (file for file in cache.rglob("*") if file.is_file())
         return {file.relative_to(cache): file.stat().st_ino for file in files}
 
     trace, used, made = tmp_path / "trace", tmp_path / "used", tmp_path / "made"
-    process = ("-m", "harness.traced_calls", target.library)
+    process = ("-m", f"harness.{module}", target.library)
     python(*process, PAGEWARP_TRACE=trace, PAGEWARP_CACHE_DIR=used)
     python("-m", "pagewarp", "precompile", "--trace", trace, PAGEWARP_CACHE_DIR=made)
     before = entries(made)

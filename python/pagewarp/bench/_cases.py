@@ -6,8 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 from pagewarp.bench._deepseek_cases import DEEPSEEK, DeepSeekCase
-
-Requests = tuple[tuple[int, int], ...]  # (queries, keys) of each request
+from pagewarp.bench._requests import Requests
 
 _E4M3 = "float8_e4m3fn"
 

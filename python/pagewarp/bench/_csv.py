@@ -34,7 +34,7 @@ def write_csv(results: Sequence[Result], routines: Sequence[Routine], path: Path
 
 def _row(routine: Routine, result: Result, measured: Measurement) -> dict[str, Any]:
     backend = result.impl.removeprefix("flashinfer-")
-    keys = [keys for _, keys in routine.case.requests]
+    keys = [keys for _, keys in routine.requests]
     return vars(routine.flags) | {
         "median_time": measured.us / 1e3,
         "std_time": measured.std_us / 1e3,

@@ -1,11 +1,16 @@
 """The cases of MLA, the indexer and top-k, as plain data."""
 
 from dataclasses import dataclass
+from typing import Any
+
+from pagewarp.bench._requests import Requests
+
+LATENT, ROPE, GROUP = 512, 64, 128
 
 
 @dataclass(frozen=True)
 class MlaCase:
-    """Requests of equal lengths, with bfloat16 queries."""
+    """Requests of equal lengths, unless `lengths` is given."""
 
     name: str
     requests: int
@@ -15,6 +20,46 @@ class MlaCase:
     page_size: int = 64
     slots: int | None = None  # That each token draws from all its request's keys; None is dense.
     records: bool = False  # Whether the cache has FP8 records of 656 bytes.
+    fp8: bool = False  # Whether it has plain FP8 rows.
+    group_scales: bool = False  # Whether those have a scale for each 128 channels.
+    dtype: str = "bfloat16"
+    fp8_queries: bool = False  # Widening them is then part of each call.
+    rope: bool = True
+    causal: bool = True
+    scale: float = (LATENT + ROPE) ** -0.5
+    lengths: Requests | None = None
+    maxima: tuple[int, int, int] | None = None  # Requests, tokens, query length; else the batch's.
+    seed: int = 0
+
+    @property
+    def batch(self) -> Requests:
+        return self.lengths or ((self.queries, self.keys),) * self.requests
+
+    @property
+    def channels(self) -> int:
+        return LATENT + ROPE * self.rope
+
+    @property
+    def row_bytes(self) -> int:
+        scales = 4 * LATENT // GROUP * (self.records or self.group_scales)
+        return scales + (LATENT + 2 * ROPE if self.records else self.channels * (2 - self.fp8))
+
+    def spec(self) -> dict[str, Any]:
+        """The keywords of its plan."""
+        query_lens = [queries for queries, _ in self.batch]
+        maxima = self.maxima or (len(query_lens), sum(query_lens), max(query_lens))
+        names = ("max_requests", "max_query_tokens", "max_query_len")
+        shape = {"heads": self.heads, "dtype": self.dtype, "page_size": self.page_size}
+        return shape | dict(zip(names, maxima, strict=True))
+
+    def flops(self) -> int:
+        pairs = sum(
+            queries * self.slots
+            if self.slots
+            else queries * keys - self.causal * queries * (queries - 1) // 2
+            for queries, keys in self.batch
+        )
+        return 2 * pairs * self.heads * (LATENT + self.channels)
 
 
 MLA = {

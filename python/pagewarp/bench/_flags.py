@@ -11,14 +11,15 @@ from typing import Any, NoReturn
 
 import pagewarp
 from pagewarp import _text_files
-from pagewarp.bench._cases import Requests
+from pagewarp.bench._deepseek_cases import LATENT, ROPE, MlaCase
+from pagewarp.bench._requests import Requests
 from pagewarp.bench._shaped_case import MAX_KEYS, MAX_QUERY_TOKENS, ShapedCase
 
 DECODE = "BatchDecodeWithPagedKVCacheWrapper"
 PAGED = "BatchPrefillWithPagedKVCacheWrapper"
 RAGGED = "BatchPrefillWithRaggedKVCacheWrapper"
-_MLA = "BatchMLAPagedAttentionWrapper"
-_SHORT_NAMES = {DECODE: "decode", PAGED: "paged", RAGGED: "ragged"}
+MLA = "BatchMLAPagedAttentionWrapper"
+_SHORT_NAMES = {DECODE: "decode", PAGED: "paged", RAGGED: "ragged", MLA: "mla"}
 _BACKENDS = (
     *("pagewarp", "fa2", "fa2_tc", "fa3", "auto", "cudnn", "cudnn-native", "cutlass", "trtllm-gen"),
     *("trtllm-native", "trtllm-gen-native", "trtllm-fmha-v2", "cute-dsl", "prims-ts"),
@@ -54,7 +55,6 @@ def _switch(text: str) -> dict[str, Any]:
     return {"action": "store_true", "help": text}
 
 
-_FOR_MLA = {"help": argparse.SUPPRESS}
 # By name: the default, and the keywords of `add_argument`.
 _FLAGS: dict[str, tuple[Any, dict[str, Any]]] = {
     "routine": (None, {"metavar": "NAME", "help": ", ".join(_SHORT_NAMES)}),
@@ -90,25 +90,39 @@ _FLAGS: dict[str, tuple[Any, dict[str, Any]]] = {
     "verbose": (0, {"action": "count", "help": "print each case; twice, its lengths too"}),
     "case_tag": (None, {"metavar": "TEXT", "help": "a label for the case"}),
     "generate_repro_command": (False, _switch("print a command that repeats the case")),
-    **dict.fromkeys(("head_dim_ckv", "head_dim_kpe", "mla_cute_dsl_impl"), (None, _FOR_MLA)),
-    "mla_is_var_seq": (None, _FOR_MLA | {"nargs": "?", "const": "true"}),
+    "head_dim_ckv": (None, _count("for MLA: latent channels")),
+    "head_dim_kpe": (None, _count("for MLA: rotary channels", low=0)),
+    "mla_cute_dsl_impl": (None, {"metavar": "NAME", "help": "has no effect"}),
+    "mla_is_var_seq": (
+        None,
+        {"nargs": "?", "const": "true", "metavar": "WORD", "help": "has no effect"},
+    ),
 }
 _LETTERS = {"routine": ["-R"], "num_iters": ["-n"], "dry_run_iters": ["-d"], "verbose": ["-v"]}
 _REQUIRED = ("batch_size", "s_kv", "num_qo_heads", "num_kv_heads", "head_dim_qk")
+_REQUIRED_BY_MLA = ("batch_size", "s_kv", "num_qo_heads", "page_size", "head_dim_ckv")
+_ONLY_FOR_MLA = ("head_dim_ckv", "head_dim_kpe", "mla_cute_dsl_impl", "mla_is_var_seq")
+_MLA_SCALE = 192**-0.5
 
 
 @dataclass(frozen=True)
 class Routine:
     """One case, and how to measure it."""
 
-    case: ShapedCase
+    case: ShapedCase | MlaCase
     flags: argparse.Namespace  # With every default filled in.
     command: str
     notices: tuple[str, ...]
 
+    @property
+    def requests(self) -> Requests:
+        return self.case.batch if isinstance(self.case, MlaCase) else self.case.requests
+
     def flops(self) -> int:
-        """As FlashInfer counts them, which leaves out half of a causal diagonal."""
+        """As FlashInfer counts them, which but for MLA leaves out half of a causal diagonal."""
         case = self.case
+        if isinstance(case, MlaCase):
+            return case.flops()
         pairs = sum(q * (2 * k - q) if case.causal else 2 * q * k for q, k in case.requests)
         return pairs * case.query_heads * (case.head_dim + (case.value_dim or case.head_dim))
 
@@ -161,10 +175,24 @@ def routine_of(chosen: dict[str, Any], prefix: str = "") -> Routine:
         flags.causal = flags.s_qo > 1 and flags.spec_dec_mask == "causal"
     if flags.routine == RAGGED:
         flags.page_size = 0
+    flags.causal |= flags.routine == MLA
     _check_sizes(flags)
     shape = f"{_SHORT_NAMES[flags.routine]}-{flags.batch_size}x{flags.s_qo}x{flags.s_kv}"
-    case = ShapedCase(
-        prefix + (flags.case_tag or shape),
+    make = _mla_case if flags.routine == MLA else _attention_case
+    case = make(prefix + (flags.case_tag or shape), flags)
+    measure = (
+        pagewarp.mla_workspace_size if flags.routine == MLA else pagewarp.attention_workspace_size
+    )
+    try:
+        measure(**case.spec(), device="cpu")
+    except (ValueError, TypeError) as error:
+        raise ValueError(str(error).partition(".workspace_size: ")[2]) from None
+    return Routine(case, flags, shlex.join(_words(chosen)), tuple(_notices(chosen, flags)))
+
+
+def _attention_case(name: str, flags: argparse.Namespace) -> ShapedCase:
+    return ShapedCase(
+        name,
         _requests(flags),
         query_heads=flags.num_qo_heads,
         kv_heads=flags.num_kv_heads,
@@ -178,22 +206,47 @@ def routine_of(chosen: dict[str, Any], prefix: str = "") -> Routine:
         heads_first=flags.routine != RAGGED,
         seed=flags.random_seed,
     )
-    try:
-        pagewarp.attention_workspace_size(**case.spec(), device="cpu")
-    except (ValueError, TypeError) as error:
-        raise ValueError(str(error).removeprefix("attention.workspace_size: ")) from None
-    return Routine(case, flags, shlex.join(_words(chosen)), tuple(_notices(chosen, flags)))
+
+
+def _mla_case(name: str, flags: argparse.Namespace) -> MlaCase:
+    dtype = flags.out_dtype
+    rules = {
+        "head_dim_ckv": (LATENT,),
+        "head_dim_kpe": (ROPE, 0),
+        "out_dtype": ("bfloat16", "float16"),
+        "q_dtype": (dtype, "fp8_e4m3"),
+        "kv_dtype": (dtype, "fp8_e4m3"),
+    }
+    for flag, allowed in rules.items():
+        if (value := getattr(flags, flag)) not in allowed:
+            rule = " or ".join(map(str, allowed))
+            found = "missing" if value is None else value
+            raise ValueError(f"--{flag} is {found}; for this case of MLA it must be {rule}")
+    return MlaCase(
+        name,
+        *(flags.batch_size, flags.s_qo, flags.s_kv),
+        heads=flags.num_qo_heads,
+        page_size=flags.page_size,
+        fp8=flags.kv_dtype != dtype,
+        dtype=dtype,
+        fp8_queries=flags.q_dtype != dtype,
+        rope=flags.head_dim_kpe > 0,
+        scale=_MLA_SCALE,
+        lengths=_requests(flags),
+        seed=flags.random_seed,
+    )
 
 
 def _check_routine(flags: argparse.Namespace) -> None:
     if flags.routine not in _SHORT_NAMES:
         problem = "missing" if flags.routine is None else repr(flags.routine)
-        problem += ", but MLA is not supported" if flags.routine == _MLA else ""
         raise ValueError(f"--routine is {problem}; it must be one of {', '.join(_SHORT_NAMES)}")
-    for name, (_, keywords) in _FLAGS.items():
-        if keywords["help"] == argparse.SUPPRESS and getattr(flags, name) is not None:
-            raise ValueError(f"--{name} is only for MLA, which is not supported")
-    needed = _REQUIRED if flags.routine == RAGGED else (*_REQUIRED, "page_size")
+    for name in _ONLY_FOR_MLA:
+        if flags.routine != MLA and getattr(flags, name) is not None:
+            raise ValueError(f"--{name} is only for {MLA}")
+    needed = {RAGGED: _REQUIRED, MLA: _REQUIRED_BY_MLA}.get(
+        flags.routine, (*_REQUIRED, "page_size")
+    )
     if missing := [f"--{name}" for name in needed if not getattr(flags, name)]:
         raise ValueError(f"{flags.routine} needs {', '.join(missing)}")
 
@@ -209,11 +262,11 @@ def _check_sizes(flags: argparse.Namespace) -> None:
 def _requests(flags: argparse.Namespace) -> Requests:
     if not flags.random_actual_seq_len:
         return ((flags.s_qo, flags.s_kv),) * int(flags.batch_size)
-    generator = random.Random(flags.random_seed)
+    generator, decodes = random.Random(flags.random_seed), flags.routine in (DECODE, MLA)
 
     def draw() -> tuple[int, int]:
-        queries = flags.s_qo if flags.routine == DECODE else generator.randint(1, flags.s_qo)
-        if flags.routine != DECODE and flags.s_qo == flags.s_kv:
+        queries = flags.s_qo if decodes else generator.randint(1, flags.s_qo)
+        if not decodes and flags.s_qo == flags.s_kv:
             return queries, queries
         return queries, max(generator.randint(1, flags.s_kv), queries)
 
@@ -240,6 +293,12 @@ def _notices(chosen: dict[str, Any], flags: argparse.Namespace) -> Iterator[str]
         "use_cupti": "a GPU is timed with CUDA events",
         "autotune": "nothing is tuned",
         "autotune_cache": "nothing is tuned",
+        "mla_cute_dsl_impl": "that back end is not timed here",
+        "mla_is_var_seq": "lengths may always differ",
+        **dict.fromkeys(
+            ("head_dim_qk", "head_dim_vo"),
+            flags.routine == MLA and "MLA has --head_dim_ckv and --head_dim_kpe",
+        ),
         "enable_pdl": "pagewarp chooses how to launch, so it reaches only FlashInfer's rows",
         "causal": decode and "decode follows --spec_dec_mask",
         "spec_dec_mask": not (decode and flags.s_qo > 1) and "it is for decode with --s_qo over 1",

@@ -36,7 +36,7 @@ def _quantised(values: torch.Tensor, fp4: bool) -> tuple[torch.Tensor, torch.Ten
     return codes[..., ::2] + 16 * codes[..., 1::2], (exponents[..., 0] + 127).to(torch.uint8)
 
 
-def _values(data: torch.Tensor, scales: torch.Tensor, fp4: bool) -> torch.Tensor:
+def real_values(data: torch.Tensor, scales: torch.Tensor, fp4: bool) -> torch.Tensor:
     if not fp4:
         return data.view(torch.float8_e4m3fn).double() * scales.view(torch.float32).double()
     grid = torch.tensor([*_E2M1, *(-x for x in _E2M1)], dtype=torch.float64, device=data.device)
@@ -95,8 +95,8 @@ class IndexerWorkload:
         shape = self.shape
         first = row // shape.tokens * shape.keys
         own = slice(first, first + int(self._ends[row]))
-        k = _values(self._k[own], self._k_scales[own], shape.fp4)
-        q = _values(self._q[row], self._q_scales[row], shape.fp4)
+        k = real_values(self._k[own], self._k_scales[own], shape.fp4)
+        q = real_values(self._q[row], self._q_scales[row], shape.fp4)
         return (k @ q.T).relu() @ self._weights[row].double()
 
     def _checked_rows(self) -> list[int]:

@@ -1,20 +1,24 @@
 """The cases of dense and sparse MLA, their inputs, and pagewarp's way to compute them."""
 
+import bisect
 from collections.abc import Callable
 from functools import cached_property
+from itertools import accumulate
 
 import torch
 
 from pagewarp._attention import BlockTable, Status
 from pagewarp._mla import MlaPlan, sparse_mla, sparse_mla_workspace_size
+from pagewarp._mla_cache import MlaCache
 from pagewarp.bench import _checks
-from pagewarp.bench._deepseek_cases import MLA, MlaCase  # noqa: F401
+from pagewarp.bench._deepseek_cases import GROUP, LATENT, MLA, MlaCase  # noqa: F401
+from pagewarp.bench._shaped import require_memory
 from pagewarp.bench._timing import copies_for
 from pagewarp.bench._workload import Candidate
 
-_LATENT, _ROPE, _GROUP = 512, 64, 128
-_SCALE = (_LATENT + _ROPE) ** -0.5
-_SCALES_END = _LATENT + 4 * _LATENT // _GROUP  # In the bytes of a record.
+_E4M3 = torch.float8_e4m3fn
+_SCALES_END = LATENT + 4 * LATENT // GROUP  # In the bytes of a record.
+_DRAWS_AT_ONCE = 1 << 26
 
 
 class MlaWorkload:
@@ -23,49 +27,38 @@ class MlaWorkload:
     def __init__(self, case: MlaCase, device: str = "cuda") -> None:
         self.case = case
         self.device = device
-        self._generator = torch.Generator(device).manual_seed(0)
-        tokens, pages = (
-            case.requests * case.queries,
-            case.requests * -(-case.keys // case.page_size),
+        self._generator = torch.Generator(device).manual_seed(case.seed)
+        query_lens, kv_lens = zip(*case.batch, strict=True)
+        self._query_starts = list(accumulate(query_lens, initial=0))
+        self.page_counts = [-(-keys // case.page_size) for keys in kv_lens]
+        tokens, pages = sum(query_lens), sum(self.page_counts)
+        require_memory(
+            device, 2 * case.channels * (2 * tokens * case.heads + pages * case.page_size)
         )
-        table = torch.randperm(pages, generator=self._generator, device=device).int()
-        kv_lens = table.new_full((case.requests,), case.keys)
-        self.kv = BlockTable(table.view(case.requests, -1), kv_lens)
-        self.query_indptr = torch.arange(0, tokens + 1, case.queries, device=device).int()
-        offsets = torch.arange(case.page_size, device=device).int()
-        all_slots = table[:, None] * case.page_size + offsets
-        self._key_slots = all_slots.view(case.requests, -1)[:, : case.keys]
+        self.pages = torch.randperm(pages, generator=self._generator, device=device).int()
+        self._table = torch.nn.utils.rnn.pad_sequence(
+            list(torch.split(self.pages, self.page_counts)), True
+        )
+        self.kv = BlockTable(self._table, self.pages.new_tensor(kv_lens))
+        self.query_indptr = self.pages.new_tensor(self._query_starts)
         self.slots = self._draw_slots(case.slots) if case.slots else None
 
-        q = self._normal(tokens, case.heads, _LATENT + _ROPE)
-        cache = self._normal(pages, case.page_size, _LATENT + _ROPE)
-        cache = _records_of(cache) if case.records else cache
-        self.out = q.new_empty((tokens, case.heads, _LATENT))
+        q = self._normal(tokens, case.heads, case.channels)
+        self.out = q.new_empty((tokens, case.heads, LATENT))
+        q = q.to(_E4M3) if case.fp8_queries else q
+        cache = cache_of(case, self._normal(pages, case.page_size, case.channels))
 
-        if self.slots is None:
-            hidden = case.queries * (case.queries - 1) // 2
-            pairs = case.requests * (case.queries * case.keys - hidden)
-            rows_read = case.requests * case.keys
-        else:
-            pairs, rows_read = self.slots.numel(), int(self.slots.flatten().bincount().bool().sum())
-        input_bytes = q.nbytes + rows_read * cache.shape[-1] * cache.itemsize
-        self.flops = 2 * pairs * case.heads * (2 * _LATENT + _ROPE)
+        slots = self.slots
+        rows_read = sum(kv_lens) if slots is None else int(slots.flatten().bincount().bool().sum())
+        input_bytes = q.nbytes + rows_read * case.row_bytes
+        self.flops = case.flops()
         self.bytes_moved = input_bytes + self.out.nbytes
         self.copies = 1 if device == "cpu" else copies_for(input_bytes)
-        self.inputs = [(q, cache), *((q.clone(), cache.clone()) for _ in range(self.copies - 1))]
+        self.inputs = [(q, cache), *((q.clone(), _clone(cache)) for _ in range(self.copies - 1))]
 
     def scheduled_plan(self) -> MlaPlan:
-        case = self.case
-        plan = MlaPlan(
-            heads=case.heads,
-            dtype=self.out.dtype,
-            page_size=case.page_size,
-            max_requests=case.requests,
-            max_query_tokens=len(self.out),
-            max_query_len=case.queries,
-            device=self.device,
-        )
-        plan.schedule(self.query_indptr, self.kv)
+        plan = MlaPlan(**self.case.spec(), device=self.device)
+        plan.schedule(self.query_indptr, self.kv, causal=self.case.causal)
         return plan
 
     def candidate(self) -> Candidate:
@@ -74,13 +67,16 @@ class MlaWorkload:
         plan = self.scheduled_plan()
 
         def call(copy: int) -> object:
-            return plan.run(*self.inputs[copy], scale=_SCALE, out=self.out)
+            (q, cache), case = self.inputs[copy], self.case
+            return plan.run(
+                q.to(self.out.dtype), cache, scale=case.scale, causal=case.causal, out=self.out
+            )
 
         return self._checked(call, plan.take_status)
 
     def error_of(self, out: torch.Tensor) -> float:
         """The worst error of a sampled row. Raises WrongResultError if it is out of bounds."""
-        return _checks.check_rows(out, *self._reference, _checks.ATTENTION_BOUNDS["bfloat16"])
+        return _checks.check_rows(out, *self._reference, _checks.ATTENTION_BOUNDS[self.case.dtype])
 
     def _sparse_candidate(self, slots: torch.Tensor) -> Candidate:
         size = sparse_mla_workspace_size(heads=self.case.heads, device=self.device)
@@ -89,7 +85,13 @@ class MlaWorkload:
         def call(copy: int) -> object:
             q, cache = self.inputs[copy]
             return sparse_mla(
-                q, cache, slots, scale=_SCALE, out=self.out, status=status, workspace=workspace
+                q,
+                cache,
+                slots,
+                scale=self.case.scale,
+                out=self.out,
+                status=status,
+                workspace=workspace,
             )
 
         return self._checked(call, lambda: Status(int(status)))
@@ -109,41 +111,70 @@ class MlaWorkload:
         q, cache = self.inputs[0]
         tokens, exact = _checks.sample_rows(len(q)), []
         for token in tokens:
-            keys = _real_values(cache.flatten(0, 1)[self._slots_of(token)])
-            weights = (q[token].double() @ keys.T * _SCALE).softmax(-1)
-            exact.append(weights @ keys[:, :_LATENT])
+            keys = real_values(cache, self._slots_of(token))
+            weights = (q[token].double() @ keys.T * self.case.scale).softmax(-1)
+            exact.append(weights @ keys[:, :LATENT])
         return torch.tensor(tokens, device=self.device), torch.stack(exact)
 
     def _slots_of(self, token: int) -> torch.Tensor:
         if self.slots is not None:
             return self.slots[token]
-        request, query = divmod(token, self.case.queries)
-        return self._key_slots[request, : self.case.keys - self.case.queries + query + 1]
+        request = bisect.bisect_right(self._query_starts, token) - 1
+        later = self._query_starts[request + 1] - 1 - token
+        positions = torch.arange(
+            self.case.batch[request][1] - self.case.causal * later, device=self.device
+        )
+        return self._slots_at(request, positions)
+
+    def _slots_at(self, request: int, positions: torch.Tensor) -> torch.Tensor:
+        size = self.case.page_size
+        return (self._table[request, positions // size] * size + positions % size).int()
 
     def _draw_slots(self, count: int) -> torch.Tensor:
         """Uniformly and without replacement, separately for each token."""
-        shape = self.case.requests, self.case.queries, self.case.keys
-        draws = torch.rand(shape, generator=self._generator, device=self.device)
-        positions = draws.topk(count).indices
-        return self._key_slots.gather(1, positions.flatten(1)).view(-1, count)
+        parts = []
+        for request, (queries, keys) in enumerate(self.case.batch):
+            step = max(_DRAWS_AT_ONCE // keys, 1)
+            for first in range(0, queries, step):
+                draws = torch.rand(
+                    min(step, queries - first), keys, generator=self._generator, device=self.device
+                )
+                parts.append(self._slots_at(request, draws.topk(count).indices))
+        return torch.cat(parts)
 
     def _normal(self, *shape: int) -> torch.Tensor:
-        return torch.randn(
-            shape, generator=self._generator, dtype=torch.bfloat16, device=self.device
-        )
+        dtype = getattr(torch, self.case.dtype)
+        return torch.randn(shape, generator=self._generator, dtype=dtype, device=self.device)
 
 
-def _records_of(rows: torch.Tensor) -> torch.Tensor:
+def cache_of(case: MlaCase, rows: torch.Tensor) -> MlaCache:
     """With scales that are powers of two, so the quotients are exact."""
-    groups = torch.unflatten(rows[..., :_LATENT], -1, (-1, _GROUP))
+    if not (case.records or case.group_scales):
+        return MlaCache(rows.to(_E4M3) if case.fp8 else rows)
+    groups, rope = torch.unflatten(rows[..., :LATENT], -1, (-1, GROUP)), rows[..., LATENT:]
     scales = (groups.abs().amax(-1).float() / 448).log2().ceil().exp2()
-    latent = (groups / scales.to(rows.dtype)[..., None]).to(torch.float8_e4m3fn).flatten(-2)
-    return torch.cat([part.view(torch.uint8) for part in (latent, scales, rows[..., _LATENT:])], -1)
+    latent = (groups / scales.to(rows.dtype)[..., None]).flatten(-2)
+    if not case.records:
+        return MlaCache(torch.cat([latent, rope], -1).to(_E4M3), latent_scale=scales)
+    return MlaCache(
+        torch.cat([part.view(torch.uint8) for part in (latent.to(_E4M3), scales, rope)], -1)
+    )
 
 
-def _real_values(rows: torch.Tensor) -> torch.Tensor:
-    if rows.dtype != torch.uint8:
-        return rows.double()
-    scales = rows[:, _LATENT:_SCALES_END].view(torch.float32).repeat_interleave(_GROUP, -1)
-    latent = rows[:, :_LATENT].view(torch.float8_e4m3fn).double() * scales
-    return torch.cat([latent, rows[:, _SCALES_END:].view(torch.bfloat16).double()], -1)
+def real_values(cache: MlaCache, slots: torch.Tensor) -> torch.Tensor:
+    """In float64, of a cache that `cache_of` made."""
+    stored = torch.as_tensor(cache.rows)
+    rows = stored.view(torch.uint8).flatten(0, 1)[slots].view(stored.dtype)
+    if rows.dtype == torch.uint8:
+        latent, scales, rope = rows.tensor_split([LATENT, _SCALES_END], 1)
+        values = torch.cat([latent.view(_E4M3).double(), rope.view(torch.bfloat16).double()], 1)
+        values[:, :LATENT] *= scales.view(torch.float32).repeat_interleave(GROUP, 1)
+        return values
+    values = rows.double()
+    if isinstance(cache.latent_scale, torch.Tensor):
+        values[:, :LATENT] *= cache.latent_scale.flatten(0, 1)[slots].repeat_interleave(GROUP, 1)
+    return values
+
+
+def _clone(cache: MlaCache) -> MlaCache:
+    return MlaCache._make(part.clone() if torch.is_tensor(part) else part for part in cache)

@@ -7,17 +7,18 @@ from typing import Any
 from tqdm import tqdm
 
 from pagewarp._trace import Call
-from pagewarp.bench import _peers, _runner
-from pagewarp.bench._cases import Requests
+from pagewarp.bench import _peers, _replay_deepseek, _runner
 from pagewarp.bench._movers import AppendWorkload, MergeWorkload
 from pagewarp.bench._report import OURS, Result, describe
+from pagewarp.bench._requests import Requests
 from pagewarp.bench._shaped import ShapedWorkload
 from pagewarp.bench._shaped_case import MAX_QUERY_TOKENS, ShapedCase
 from pagewarp.bench._workload import Candidate, Workload
 
 
 def name_of(call: Call) -> str:
-    return f"{call.line}:{call.fields['op']}-{call.fields['tokens']}"
+    fields = call.fields
+    return f"{call.line}:{fields['op']}-{fields.get('tokens', fields.get('requests'))}"
 
 
 def run(call: Call, device: str, *, with_peers: bool) -> Iterator[Result]:
@@ -27,7 +28,7 @@ def run(call: Call, device: str, *, with_peers: bool) -> Iterator[Result]:
         return
     try:
         work = _workload(call, device)
-    except RuntimeError as error:
+    except (RuntimeError, ValueError) as error:
         yield Result(name, OURS, place, failure=describe(error))
         return
     set_ups: dict[str, Callable[[], Candidate]] = {OURS: work.candidate}
@@ -89,6 +90,10 @@ def _requests(fields: dict[str, Any]) -> Requests:
 
 
 def _why_not(fields: dict[str, Any]) -> str | None:
+    if fields["op"] in _replay_deepseek.WORKLOADS:
+        if fields.get("tokens", 0) > MAX_QUERY_TOKENS:
+            return f"it has {fields['tokens']} tokens, and only up to {MAX_QUERY_TOKENS} are timed"
+        return "it has no queries or no keys" if _replay_deepseek.is_empty(fields) else None
     if "spec" not in fields:
         return None
     if fields["variant"]:
@@ -104,12 +109,19 @@ def _workload(call: Call, device: str) -> Workload:
         return MergeWorkload(fields, device)
     if fields["op"] == "append_kv":
         return AppendWorkload(fields, device)
+    if make := _replay_deepseek.WORKLOADS.get(fields["op"]):
+        _announce_left_out(call, _replay_deepseek.left_out(fields))
+        return make(fields, device)
     case = case_of(call)
     kept = ("soft_cap", "tree_mask") if case.tree else ("soft_cap",)
     left_out = [name for name in fields["features"] if name not in kept]
     left_out += [name for name in ("sinks", "positions", "lse") if fields[name]]
-    if left_out:
-        tqdm.write(f"{case.name} is timed without {', '.join(left_out)}", file=sys.stderr)
+    _announce_left_out(call, left_out)
     if case.shared_prefix and [level["requests"] for level in fields["batches"][:-1]] != [1]:
         tqdm.write(f"{case.name} is timed with one prefix that all requests share", file=sys.stderr)
     return ShapedWorkload(case, device)
+
+
+def _announce_left_out(call: Call, names: list[str]) -> None:
+    if names:
+        tqdm.write(f"{name_of(call)} is timed without {', '.join(names)}", file=sys.stderr)

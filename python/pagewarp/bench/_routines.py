@@ -4,6 +4,7 @@ import statistics
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -11,9 +12,13 @@ from tqdm import tqdm
 
 from pagewarp.bench import _flags, _peers, _runner, _timing
 from pagewarp.bench._checks import WrongResultError
+from pagewarp.bench._deepseek_cases import LATENT, MlaCase
+from pagewarp.bench._mla import MlaWorkload
 from pagewarp.bench._report import OURS, Measurement, Result, describe
 from pagewarp.bench._shaped import ShapedWorkload
 from pagewarp.bench._workload import Candidate
+
+_Work = ShapedWorkload | MlaWorkload
 
 _DRIVEN_BACKENDS = ("fa2", "fa2_tc", "fa3", "auto")
 
@@ -22,16 +27,23 @@ def run(routine: _flags.Routine, device: str, *, with_peers: bool) -> Iterator[R
     _announce(routine, device)
     row = partial(Result, routine.case.name, device=_runner.device_name(device))
     try:
-        work = ShapedWorkload(routine.case, device)
+        case = routine.case
+        work: _Work = (
+            MlaWorkload(case, device) if isinstance(case, MlaCase) else ShapedWorkload(case, device)
+        )
     except RuntimeError as error:
         yield row(OURS, failure=describe(error))
         return
     set_ups: dict[str, Callable[[], Candidate] | str] = {OURS: work.candidate}
     for backend in routine.flags.backends:
         if backend != OURS:
-            set_up = partial(_flashinfer, routine, work, backend)
+            set_up = (
+                partial(_flashinfer_mla, work, backend)
+                if isinstance(work, MlaWorkload)
+                else partial(_flashinfer, routine, work, backend)
+            )
             set_ups[f"flashinfer-{backend}"] = _why_not(routine, backend, device) or set_up
-    if with_peers:
+    if with_peers and isinstance(work, ShapedWorkload):
         set_ups |= _peers.torch_peers(work)
     for impl, entry in set_ups.items():
         if isinstance(entry, str):
@@ -57,10 +69,10 @@ def _announce(routine: _flags.Routine, device: str) -> None:
     if flags.verbose:
         tqdm.write(f"{name}: {flags.routine} on {device}, with the plan {routine.case.spec()}")
     if flags.verbose > 1:
-        tqdm.write(f"{name}: queries and keys of each request: {list(routine.case.requests)}")
+        tqdm.write(f"{name}: queries and keys of each request: {list(routine.requests)}")
 
 
-def _measure(routine: _flags.Routine, work: ShapedWorkload, candidate: Candidate) -> Measurement:
+def _measure(routine: _flags.Routine, work: _Work, candidate: Candidate) -> Measurement:
     flags = routine.flags
     errors, mismatches = [], []
 
@@ -100,15 +112,18 @@ def _why_not(routine: _flags.Routine, backend: str, device: str) -> str | None:
         return "FlashInfer needs a GPU"
     if backend not in _DRIVEN_BACKENDS:
         return f"of FlashInfer's back ends, only {', '.join(_DRIVEN_BACKENDS)} can be timed here"
-    if routine.flags.routine != _flags.DECODE:
+    case = routine.case
+    if isinstance(case, MlaCase) and (case.fp8 or case.fp8_queries):
+        return "its MLA is timed here only in 16 bits"
+    if isinstance(case, MlaCase) or routine.flags.routine != _flags.DECODE:
         return "it is a back end for decode" if backend == "fa2_tc" else None
-    if routine.flags.s_qo > 1 or routine.case.value_dim:
+    if routine.flags.s_qo > 1 or case.value_dim:
         return "it is timed here only for decode with --s_qo 1 and one head size"
     return None
 
 
 def _flashinfer(routine: _flags.Routine, work: ShapedWorkload, backend: str) -> Candidate:
-    case, name = routine.case, routine.flags.routine
+    case, name = work.case, routine.flags.routine
     q, k, _ = work.inputs[0]
     made: dict[str, Any] = {"backend": backend.removesuffix("_tc")}
     planned: dict[str, Any] = {"q_data_type": q.dtype, "kv_data_type": k.dtype}
@@ -134,6 +149,33 @@ def _flashinfer(routine: _flags.Routine, work: ShapedWorkload, backend: str) -> 
     def call(copy: int) -> object:
         return wrapper.run(*inputs[copy], out=work.out, enable_pdl=routine.flags.enable_pdl)
 
+    return _checked(work, call)
+
+
+def _flashinfer_mla(work: MlaWorkload, backend: str) -> Candidate:
+    case, dtype = work.case, work.out.dtype
+    kv_indptr = work.pages.new_tensor([0, *accumulate(work.page_counts)])
+    sizes = case.heads, LATENT, case.channels - LATENT, case.page_size
+    wrapper = getattr(_peers.flashinfer_module(), _flags.MLA)(_peers.workspace(), backend=backend)
+    wrapper.plan(
+        work.query_indptr,
+        kv_indptr,
+        work.pages,
+        work.kv.kv_lens,
+        *sizes,
+        True,
+        case.scale,
+        dtype,
+        dtype,
+    )
+    inputs = [
+        (*q.tensor_split([LATENT], -1), *torch.as_tensor(cache.rows).tensor_split([LATENT], -1))
+        for q, cache in work.inputs
+    ]
+    return _checked(work, lambda copy: wrapper.run(*inputs[copy], out=work.out))
+
+
+def _checked(work: _Work, call: Callable[[int], object]) -> Candidate:
     def check(compute: Callable[[], object]) -> float:
         work.out.fill_(torch.nan)
         compute()

@@ -51,11 +51,13 @@ def fp8_cases(items: Sequence[Item]) -> set[str]:
 
 
 def _dtypes_of(item: Item) -> tuple[str, str]:
+    if isinstance(item, IndexerCase) or (
+        isinstance(item, Call) and "request_tokens" in item.fields
+    ):
+        return "float8_e4m3fn", "float8_e4m3fn"
     if isinstance(item, Call):
         spec = item.fields.get("spec", {})
         return spec.get("dtype", ""), spec.get("kv_dtype", "")
-    if isinstance(item, IndexerCase):
-        return "float8_e4m3fn", "float8_e4m3fn"
     case = item.case if isinstance(item, Routine) else item
     return (
         (case.dtype, case.kv_dtype or case.dtype) if isinstance(case, AttentionCase) else ("", "")
