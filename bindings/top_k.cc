@@ -42,8 +42,9 @@ void select(Arguments& in) {
 
 ffi::Array<ffi::Any> kernels(Arguments& in) {
   const DeviceLimits limits = read_limits(in);
-  const topk::KernelChoice choice{element_of(in.dtype("dtype"))};
-  return describe_kernels(std::array{topk::kernel_source(choice, limits)});
+  const Element type = element_of(in.dtype("dtype"));
+  return describe_kernels(std::array{topk::kernel_source({type, false}, limits),
+                                     topk::kernel_source({type, true}, limits)});
 }
 
 }  // namespace

@@ -3,10 +3,12 @@
 
 #include "device/block_scan.cuh"
 #include "device/order_key.h"
+#include "device/ptx/cp_async.cuh"
 #include "device/ptx/memory.cuh"
 #include "device/ptx/thread.cuh"
 #include "device/score_row.cuh"
 #include "device/types.h"
+#include "device/warp.cuh"
 
 namespace pagewarp {
 
@@ -26,23 +28,23 @@ struct HeldKeys {
     return fours;
   }
 
-  /// Entry e is place e of a row that fits.
+  /// Entry e is place e of a row that fits. `buffer` has room for kMaxSize scores a thread.
   template <Element kType>
-  static PW_INLINE HeldKeys of_row(const ScoreRow<kType>& row, int threads) {
+  static PW_INLINE HeldKeys of_row(const ScoreRow<kType>& row, ptx::SharedAddress buffer,
+                                   int threads) {
     using Row = ScoreRow<kType>;
+    constexpr int kWarpPlaces = 32 * kMaxSize;
+    const int warp_place = warp_index() * kWarpPlaces;
+    row.template copy_span<kWarpPlaces * Row::kBytes>(warp_place,
+                                                      buffer + (warp_place * Row::kBytes));
+    ptx::commit_copies();
     HeldKeys held{{}, fours_for(row.end, threads)};
     const int place = held.first_entry();
-    const bool whole = row.has(place, held.size());
-    typename Row::Four scores[kMaxFours] = {};
-    if (whole) {
-      held.for_each_four([&](int four) { scores[four] = row.load_four(place + (4 * four)); });
-    } else if (place < row.end) {
-      held.for_each_four([&](int four) {
-        scores[four] = row.template load_edge<Row::kBytes>(place + (4 * four));
-      });
-    }
-    held.set_from<kType>(scores);
-    if (!whole) held.keep(row.places_from(place));
+    ptx::wait_copies<0>();
+    ptx::sync_block();
+    held.set_from<kType>(
+        [&](int four) { return buffer + Row::swizzle((place + (4 * four)) * Row::kBytes); });
+    if (!row.has(place, held.size())) held.keep(row.places_from(place));
     return held;
   }
 
@@ -86,10 +88,15 @@ struct HeldKeys {
     for_each_index([&](int i) { visit(keys[i]); });
   }
 
-  template <Element kType>
-  PW_INLINE void set_from(const typename ScoreRow<kType>::Four (&scores)[kMaxFours]) {
-    for_each_index([&](int i) {
-      keys[i] = OrderKey<kType>::of(ScoreRow<kType>::bits_in(scores[i / 4], i % 4));
+  /// Each four of scores is in shared memory at `address_of(four)`.
+  template <Element kType, class AddressOf>
+  PW_INLINE void set_from(AddressOf address_of) {
+    using Row = ScoreRow<kType>;
+    for_each_four([&](int four) {
+      const auto scores = ptx::load_shared<typename Row::Four>(address_of(four));
+      PW_UNROLL
+      for (int i = 0; i < 4; ++i)
+        keys[(4 * four) + i] = OrderKey<kType>::of(Row::bits_in(scores, i));
     });
   }
 

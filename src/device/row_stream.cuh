@@ -81,6 +81,8 @@ template <Element kType, int kRingBytes>
 class RowStream {
  public:
   using Row = ScoreRow<kType>;
+  static constexpr int kChunkBytes = kChunkPlaces * Row::kBytes;
+  static constexpr int kStages = kRingBytes / kChunkBytes;  ///< `start` commits a group for each.
 
   /// `rings` is a multiple of 1024, and has kRingBytes for each warp.
   PW_INLINE RowStream(const Row& row, ptx::SharedAddress rings, int threads)
@@ -111,7 +113,7 @@ class RowStream {
       const u32 in_row = row_.has(chunk, kChunkPlaces) ? ~0U : row_.places_from(place);
       ptx::wait_copies<kStages - 1>();
       ptx::sync_warp();
-      visit(ScoreRun<kType>{buffer + swizzle(lane * kRunPlaces * Row::kBytes), place, in_row});
+      visit(ScoreRun<kType>{buffer + Row::swizzle(lane * kRunPlaces * Row::kBytes), place, in_row});
       ptx::sync_warp();
       copy_chunk(chunk + (kStages * stride_), buffer);
       stage = stage + 1 == kStages ? 0 : stage + 1;
@@ -135,37 +137,11 @@ class RowStream {
   }
 
  private:
-  static constexpr int kChunkBytes = kChunkPlaces * Row::kBytes;
-  static constexpr int kStages = kRingBytes / kChunkBytes;
-
-  static PW_INLINE u32 swizzle(u32 offset) { return offset ^ (offset >> 3 & 0x70); }
   [[nodiscard]] PW_INLINE int first_place() const { return warp_ * kChunkPlaces; }
 
   PW_INLINE void copy_chunk(int chunk, ptx::SharedAddress buffer) const {
-    const int lane_offset = lane_index() * 16;
-    if (row_.has(chunk, kChunkPlaces)) {
-      const u8* source = row_.address(chunk + (lane_offset / Row::kBytes));
-      PW_UNROLL
-      for (int offset = 0; offset < kChunkBytes; offset += 512) {
-        const u32 target = swizzle(lane_offset + (offset % 1024)) + (offset / 1024 * 1024);
-        ptx::copy_async(buffer + target, source + offset, true);
-      }
-    } else if (chunk < row_.end) {
-      copy_edge_chunk(chunk, buffer);
-    }
+    row_.template copy_span<kChunkBytes>(chunk, buffer);
     ptx::commit_copies();
-  }
-
-  PW_INLINE void copy_edge_chunk(int chunk, ptx::SharedAddress buffer) const {
-    PW_NO_UNROLL
-    for (int offset = lane_index() * 16; offset < kChunkBytes; offset += 512) {
-      const int place = chunk + (offset / Row::kBytes);
-      if (row_.has(place, 16 / Row::kBytes)) {
-        ptx::copy_async(buffer + swizzle(offset), row_.address(place), true);
-      } else if (place < row_.end) {
-        ptx::store_shared(buffer + swizzle(offset), row_.template load_edge<4>(place));
-      }
-    }
   }
 
   Row row_;

@@ -1,15 +1,16 @@
 // A row of float32, fp16 or bf16 scores in global memory, at any alignment.
 #pragma once
 
-#include "device/order_key.h"
+#include "device/ptx/cp_async.cuh"
 #include "device/ptx/math.cuh"
 #include "device/ptx/memory.cuh"
 #include "device/types.h"
+#include "device/warp.cuh"
 
 namespace pagewarp {
 
-/// Places count scores from the 16-byte boundary at or before the row's start, so that a multiple
-/// of 4 can be loaded as a vector. Nothing outside the row is read.
+/// Places count scores from the 16-byte boundary at or before the row's start, so that it can
+/// be copied in whole vectors. Nothing outside the row is read.
 template <Element kType>
 struct ScoreRow {
   static constexpr int kBytes = element_bytes(kType);
@@ -58,20 +59,42 @@ struct ScoreRow {
     return ptx::load_global(reinterpret_cast<const u16*>(address(place)));
   }
 
-  /// The scores from `place`, one by one, with zeros outside the row.
-  template <int kWords>
-  [[nodiscard]] PW_INLINE Vector<u32, kWords> load_edge(int place) const {
-    Vector<u32, kWords> words{};
-    PW_UNROLL
-    for (int i = 0; i < kWords * 4 / kBytes; ++i) {
-      if (has(place + i)) words.at[i * kBytes / 4] |= load(place + i) << (8 * (i * kBytes % 4));
+  /// A warp starts to copy `kSpanBytes` from `place`, a 16-byte boundary, with cp.async. That skips
+  /// L1, which is too small to have many loads in flight. The byte at offset x lands at
+  /// `buffer + swizzle(x)`; places outside the row then hold anything.
+  template <int kSpanBytes>
+  PW_INLINE void copy_span(int place, ptx::SharedAddress buffer) const {
+    const int lane_offset = lane_index() * 16;
+    if (has(place, kSpanBytes / kBytes)) {
+      const u8* source = address(place + (lane_offset / kBytes));
+      PW_UNROLL
+      for (int offset = 0; offset < kSpanBytes; offset += 512) {
+        const u32 target = swizzle(lane_offset + (offset % 1024)) + (offset / 1024 * 1024);
+        ptx::copy_async(buffer + target, source + offset, true);
+      }
+    } else if (place < end) {
+      PW_NO_UNROLL
+      for (int offset = lane_offset; offset < kSpanBytes; offset += 512) {
+        copy_edge(place + (offset / kBytes), buffer + swizzle(offset));
+      }
     }
-    return words;
   }
 
-  /// For a multiple of 4 whose scores are all in the row.
-  [[nodiscard]] PW_INLINE Four load_four(int place) const {
-    return ptx::load_global(reinterpret_cast<const Four*>(address(place)));
+  /// Lanes that each read a run of adjacent vectors of a span then have no bank conflict.
+  static PW_INLINE u32 swizzle(u32 offset) { return offset ^ (offset >> 3 & 0x70); }
+
+  /// Copies what the row has of the 16 bytes from `place`.
+  PW_INLINE void copy_edge(int place, ptx::SharedAddress target) const {
+    if (has(place, 16 / kBytes)) {
+      ptx::copy_async(target, address(place), true);
+    } else if (place < end) {
+      Vector<u32, 4> words{};
+      PW_UNROLL
+      for (int i = 0; i < 16 / kBytes; ++i) {
+        if (has(place + i)) words.at[i * kBytes / 4] |= load(place + i) << (8 * (i * kBytes % 4));
+      }
+      ptx::store_shared(target, words);
+    }
   }
 };
 

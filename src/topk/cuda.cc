@@ -31,18 +31,22 @@ bool candidates_fit(const Problem& problem, int threads) {
 }
 
 /// Smaller blocks, of which an SM holds several, fill each other's waits.
-Kernel sized_for(Kernel kernel, Element type, const Problem& problem, int sms) {
+Kernel kernel_to_launch(CudaDevice& device, Element type, const Problem& problem) {
+  // Both are loaded at the first call, so that no later shape has to wait for a compile.
+  Kernel short_rows = kernel_for(device, KernelChoice{type, false});
+  Kernel long_rows = kernel_for(device, KernelChoice{type, true});
   const auto needed = static_cast<unsigned>(ceil_div(most_places(type, problem), kKeysPerThread));
-  const int threads = std::max(static_cast<int>(std::bit_ceil(needed)), 32);
-  if (threads <= kernel.threads) {
-    kernel.threads = threads;
-    kernel.shared_bytes = SharedLayout{threads}.held_bytes();
-  } else if (kernel.threads == kMaxThreads && problem.rows > sms &&
-             candidates_fit(problem, kMaxThreads / 2)) {
-    kernel.threads /= 2;
-    kernel.shared_bytes = (kernel.shared_bytes + SharedLayout::kFixedBytes) / 2;
+  short_rows.threads = std::max(static_cast<int>(std::bit_ceil(needed)), 32);
+  if (short_rows.threads <= kMaxThreads) {
+    short_rows.shared_bytes = SharedLayout{short_rows.threads}.held_bytes();
+    return short_rows;
   }
-  return kernel;
+  if (long_rows.threads == kMaxThreads && problem.rows > device.limits().sms &&
+      candidates_fit(problem, kMaxThreads / 2)) {
+    long_rows.threads /= 2;
+    long_rows.shared_bytes = (long_rows.shared_bytes + SharedLayout::kFixedBytes) / 2;
+  }
+  return long_rows;
 }
 
 }  // namespace
@@ -53,19 +57,20 @@ KernelSource kernel_source(KernelChoice choice, const DeviceLimits& limits) {
   };
   const int threads = fits(kMaxThreads, kLeastRingBytes) ? kMaxThreads : kMaxThreads / 2;
   const int ring_bytes = fits(threads, 2 * kLeastRingBytes) ? 2 * kLeastRingBytes : kLeastRingBytes;
-  const std::string fields = field("type", choice.type) + field("ring_bytes", ring_bytes);
+  const std::string fields = field("type", choice.type) + field("ring_bytes", ring_bytes) +
+                             field("long_rows", choice.long_rows);
   return {.entry = "top_k",
           .text = configured_text("topk", fields, "top_k.cuh"),
           .arch = limits.arch,
           .feature_arch = limits.feature_arch,
-          .threads = threads,
-          .shared_bytes = SharedLayout{threads}.streamed_bytes(ring_bytes)};
+          .threads = choice.long_rows ? threads : kMaxThreads,
+          .shared_bytes = choice.long_rows ? SharedLayout{threads}.streamed_bytes(ring_bytes)
+                                           : SharedLayout{kMaxThreads}.held_bytes()};
 }
 
 void run_on_cuda(int device_index, Element type, Problem problem, Stream stream) {
   CudaDevice& device = CudaDevice::get(device_index);
-  const Kernel kernel =
-      sized_for(kernel_for(device, KernelChoice{type}), type, problem, device.limits().sms);
+  const Kernel kernel = kernel_to_launch(device, type, problem);
   problem.threads = kernel.threads;
   device.launch(kernel, problem.rows, &problem, stream);
 }

@@ -8,9 +8,10 @@
 
 namespace pagewarp::topk {
 
-/// One kernel serves every call on scores of a type.
+/// Two kernels serve every call on scores of a type. That for short rows takes fewer registers.
 struct KernelChoice {
   Element type;
+  bool long_rows;
 
   friend bool operator==(const KernelChoice&, const KernelChoice&) = default;
 };

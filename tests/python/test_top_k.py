@@ -155,8 +155,8 @@ def test_a_sample_that_misleads(target, sampled, elsewhere):
     """The kernel's sample sees only scores that are all above, or all below, the others."""
     columns = 65536
     stretch = np.arange(1024, dtype=np.uint64)
-    fraction = stretch << 16 | (stretch * 0x9E3779B9 & 0xFFFFFFFF) >> 16
-    fours = torch.from_numpy((fraction * (columns // 4) >> 26).astype(np.int64))
+    fraction = stretch << 22 | (stretch * 0x9E3779B9 & 0xFFFFFFFF) >> 10
+    fours = torch.from_numpy((fraction * (columns // 4) >> 32).astype(np.int64))
     scores = normal(1, columns) + 20 * elsewhere
     scores.view(-1, 4)[fours] = normal(1024, 4) if sampled == "distinct" else 0.0
     check(target, scores, 4200)

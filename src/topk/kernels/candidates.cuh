@@ -7,6 +7,7 @@
 #include "device/held_keys.cuh"
 #include "device/key_search.cuh"
 #include "device/order_key.h"
+#include "device/ptx/cp_async.cuh"
 #include "device/ptx/math.cuh"
 #include "device/ptx/memory.cuh"
 #include "device/ptx/thread.cuh"
@@ -30,8 +31,10 @@ struct Threshold {
 /// Four adjacent scores from each of many equal stretches of a row.
 class Sample {
  public:
-  PW_INLINE Sample(const Row& row, int k, SharedLayout layout)
-      : fours_(layout.threads < kMaxThreads || row.length() > kLongRow ? 4 : 2) {
+  PW_INLINE Sample(const Row& row, int k, ptx::SharedAddress shared, SharedLayout layout)
+      : buffer_(shared + layout.candidates()),
+        threads_(layout.threads),
+        fours_(layout.threads < kMaxThreads || row.length() > kLongRow ? 4 : 2) {
     const float share = static_cast<float>(4 * fours_ * layout.threads) *
                         ptx::reciprocal(static_cast<float>(row.length()));
     const float expected = static_cast<float>(k) * share;
@@ -43,26 +46,31 @@ class Sample {
   /// Whether the scores that reach the threshold are likely to fit in the list.
   [[nodiscard]] PW_INLINE bool is_promising() const { return rank_ + slack() <= room_; }
 
-  /// Starts the loads. Each has a scattered place in its stretch, lest a period in the row mislead.
-  PW_INLINE void load(const Row& row, int threads) {
-    const int first = ceil_div(row.first, 4);
-    const int stretches = fours_ * threads;
-    const int length = (row.end / 4) - first;
-    const int log_stretches = 31 - ptx::leading_zeros(stretches);
+  /// Starts the copies. Each has a scattered place in its stretch, lest a period in the row
+  /// mislead.
+  PW_INLINE void start(const Row& row) const {
+    constexpr int kVectorPlaces = 16 / Row::kBytes;
+    const int first = ceil_div(row.first, kVectorPlaces);
+    const u32 vectors = (row.end / kVectorPlaces) - first;
+    const int fraction_bits = ptx::leading_zeros(fours_ * threads_) + 1;
     PW_UNROLL
     for (int i = 0; i < HeldKeys::kMaxFours; ++i) {
       if (i >= fours_) break;
-      const u32 stretch = (i * threads) + ptx::thread_index();
-      const u64 fraction = (u64{stretch} << 16) | (stretch * 0x9E3779B9U >> 16);
-      const auto four = static_cast<int>(fraction * length >> (16 + log_stretches));
-      scores_[i] = row.load_four(4 * (first + four));
+      const u32 stretch = (i * threads_) + ptx::thread_index();
+      const u32 fraction =
+          (stretch << fraction_bits) | (stretch * 0x9E3779B9U >> (32 - fraction_bits));
+      const auto vector = static_cast<int>(u64{fraction} * vectors >> 32);
+      ptx::copy_async(address_of(i), row.address((first + vector) * kVectorPlaces), true);
     }
+    ptx::commit_copies();
   }
 
-  /// One that k scores of the row very likely reach, unless it has a crowded key.
+  /// One that k scores of the row very likely reach, unless it has a crowded key. A pass of the
+  /// stream must have been started since `start`.
   PW_INLINE Threshold threshold(KeySearch& search) const {
     HeldKeys held{{}, fours_};
-    held.set_from<kConfig.type>(scores_);
+    ptx::wait_copies<Stream::kStages>();
+    held.set_from<kConfig.type>([&](int four) { return address_of(four); });
     const KeyCut cut = search.find(held, kNanKey, Key::kHighest, rank_, slack());
     if (rank_ - cut.take + cut.count <= room_) return {greater(cut.low, Key::kLowest), kNoKey};
     if (cut.high == Key::kHighest) return {Key::kHighest, kNoKey};
@@ -74,10 +82,15 @@ class Sample {
 
   [[nodiscard]] PW_INLINE int slack() const { return rank_ / 8; }
 
+  [[nodiscard]] PW_INLINE ptx::SharedAddress address_of(int four) const {
+    return buffer_ + (16 * ((four * threads_) + ptx::thread_index()));
+  }
+
+  ptx::SharedAddress buffer_;
+  int threads_;
   int fours_;
   int rank_;  ///< In the sample, of the threshold.
   int room_;  ///< The rank in the sample at which the list would be full.
-  Row::Four scores_[HeldKeys::kMaxFours] = {};
 };
 
 /// Warps append the candidates of each chunk wherever the list has got to, so that none waits for
@@ -88,7 +101,10 @@ class Candidates {
   PW_INLINE Candidates(ptx::SharedAddress shared, SharedLayout layout)
       : shared_(shared), layout_(layout) {
     ptx::store_shared(own_chunks(), Vector<int, 4>{});
-    if (ptx::thread_index() == 0) ptx::store_shared(count_address(), Vector<int, 2>{});
+    if (ptx::thread_index() == 0) {
+      ptx::store_shared(count_address(), 0);
+      ptx::store_shared(reach_address(), 0);
+    }
   }
 
   static PW_INLINE bool can_list(const Row& row, SharedLayout layout) {
@@ -135,7 +151,9 @@ class Candidates {
   [[nodiscard]] PW_INLINE ptx::SharedAddress count_address() const {
     return shared_ + SharedLayout::kCounters;
   }
-  [[nodiscard]] PW_INLINE ptx::SharedAddress reach_address() const { return count_address() + 4; }
+  [[nodiscard]] PW_INLINE ptx::SharedAddress reach_address() const {
+    return count_address() + (4 * 32);
+  }
   [[nodiscard]] PW_INLINE SharedArray<Entry> entries() const {
     return {shared_ + layout_.candidates()};
   }
@@ -148,17 +166,44 @@ class Candidates {
     return chunks().address(4 * ptx::thread_index());
   }
 
+  /// Some of a lane's candidates, whose loads are in flight together.
+  struct Batch {
+    Entry at[kBatch];
+
+    /// Takes the lowest bits out of `passed`. If it has too few, the last entries hold anything.
+    static PW_INLINE Batch take(const Run& run, u32& passed) {
+      Batch batch;
+      PW_UNROLL
+      for (Entry& entry : batch.at) {
+        const int i = (31 - ptx::leading_zeros(passed & -passed)) & 31;
+        entry = {run.bits(i), run.place + i};
+        passed &= passed - 1;
+      }
+      return batch;
+    }
+  };
+
+  /// A pass is bound by the latency of this, so it avoids branches until the stores.
   PW_INLINE void append(const Run& run, u32 passed) const {
     const int own = ptx::count_bits(passed);
     const int count = ptx::sum_of_lanes(own);
-    int first = 0;
-    if (lane_index() == 0) first = ptx::atomic_add_shared(count_address(), count);
-    const int before = sum_through_lane(own) - own;
-    first = ptx::shuffle(first, 0);
+    // Only the counter of lane 0 is used.
+    const int counted = ptx::atomic_add_shared(count_address() + (4 * lane_index()), count);
+    Batch batch = Batch::take(run, passed);
+    const int through = sum_through_lane(own);
+    const int first = ptx::shuffle(counted, 0);
     if (first + count > layout_.capacity()) return;
     if (lane_index() == 0) chunks().set(chunk_of(run.place), (first << 16) + count);
-    int end = first + before + own;
-    for_each_bit(passed, [&](int i) { entries().set(--end, {run.bits(i), run.place + i}); });
+    const int end = first + through;
+    PW_NO_UNROLL
+    for (int next = end - own;; next += kBatch) {
+      PW_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        if (next + i < end) entries().set(next + i, batch.at[i]);
+      }
+      if (passed == 0) return;
+      batch = Batch::take(run, passed);
+    }
   }
 
   PW_INLINE void find_moves(BlockSums& sums) const {

@@ -22,11 +22,11 @@ constexpr int kSpareRanks = 4;
 struct Config {
   Element type;
   int ring_bytes;  ///< Of each warp.
-
-  friend constexpr bool operator==(const Config&, const Config&) = default;
+  bool long_rows;  ///< Whether it takes rows that do not fit in registers.
 };
 
-/// Byte offsets in the shared memory of a block. Rows that fit in its registers need `held_bytes`.
+/// Byte offsets in the shared memory of a block. Rows that fit in its registers need `held_bytes`,
+/// and pass through the memory from `picks` on. A sample passes through that of the candidates.
 struct SharedLayout {
   static constexpr int kSums = 0;
   static constexpr int kCounters = 256;
@@ -37,8 +37,8 @@ struct SharedLayout {
 
   [[nodiscard]] constexpr int capacity() const { return kKeysPerThread * threads; }
   [[nodiscard]] constexpr int picks() const { return kFixedBytes + (16 * threads); }
-  [[nodiscard]] constexpr int held_bytes() const { return picks() + (2 * capacity()); }
-  [[nodiscard]] constexpr int chunks() const { return held_bytes(); }
+  [[nodiscard]] constexpr int held_bytes() const { return picks() + (4 * capacity()); }
+  [[nodiscard]] constexpr int chunks() const { return picks() + (2 * capacity()); }
   [[nodiscard]] constexpr int candidates() const { return chunks() + (16 * threads); }
   [[nodiscard]] constexpr int rings() const { return candidates() + (8 * capacity()); }
   [[nodiscard]] constexpr int streamed_bytes(int ring_bytes) const {
@@ -53,7 +53,7 @@ struct Matrix {
 
   template <class T>
   [[nodiscard]] constexpr T* row(int index) const {
-    return static_cast<T*>(static_cast<void*>(data + (index * stride_bytes)));
+    return reinterpret_cast<T*>(data + (index * stride_bytes));
   }
 };
 

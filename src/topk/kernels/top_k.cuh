@@ -46,7 +46,7 @@ class Selection {
         output_(output) {}
 
   PW_INLINE void run() {
-    if (row_.end <= layout().capacity()) {
+    if (!kConfig.long_rows || row_.end <= layout().capacity()) {
       from_registers();
       return;
     }
@@ -68,16 +68,16 @@ class Selection {
   }
 
   PW_INLINE void from_registers() {
-    const HeldKeys held = HeldKeys::of_row(row_, problem_.threads);
+    const HeldKeys held = HeldKeys::of_row(row_, shared_ + layout().picks(), problem_.threads);
     from_keys(held, kNanKey, Key::kHighest, [](int entry) { return entry; });
   }
 
   /// Returns false, having written nothing, if the candidates are too few or too many. If a crowded
   /// key may make up for too few, it sets `crowded`, but for its count.
   PW_INLINE bool from_candidates(const Stream& stream, KeyCut& crowded) {
-    Sample sample(row_, problem_.k, layout());
+    const Sample sample(row_, problem_.k, shared_, layout());
     if (!sample.is_promising() || !Candidates::can_list(row_, layout())) return false;
-    sample.load(row_, problem_.threads);
+    sample.start(row_);
     stream.start();
     const Candidates candidates(shared_, layout());
     const auto [threshold, crowded_key] = sample.threshold(search_);
@@ -123,7 +123,7 @@ class Selection {
   Output& output_;
 };
 
-PW_KERNEL(top_k, kMaxThreads, 2, Problem) {
+PW_KERNEL(top_k, kMaxThreads, kConfig.long_rows ? 1 : 2, Problem) {
   const ptx::SharedAddress shared = ptx::shared_base();
   BlockSums sums(shared + SharedLayout::kSums, args.threads);
   KeySearch search(shared + SharedLayout::kSearch, sums);
