@@ -66,6 +66,13 @@ constexpr T round_up(T a, T multiple) {
   return ceil_div(a, multiple) * multiple;
 }
 
+/// The least n for which 2^n is at least `value`.
+constexpr int log2_of(int value) {
+  int bits = 0;
+  while ((i64{1} << bits) < value) ++bits;
+  return bits;
+}
+
 /// Divides numbers in [0, 2^31) by a run-time constant, with one multiplication and a shift.
 struct Divisor {
   int value;
@@ -73,8 +80,7 @@ struct Divisor {
   int shift;
 
   static constexpr Divisor of(int value) {
-    int bits = 0;
-    while ((i64{1} << bits) < value) ++bits;
+    const int bits = log2_of(value);
     const u64 power = u64{1} << (31 + bits);
     return {value, static_cast<u32>(ceil_div(power, static_cast<u64>(value))), 31 + bits};
   }

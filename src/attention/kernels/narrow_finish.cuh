@@ -133,8 +133,8 @@ PW_INLINE void merge_warps(const RunArgs& args, const Task& task, const BlockRow
 }
 
 /// Merges the slots of all pieces into the output.
+template <int kInFlight>
 PW_INLINE void merge_pieces(const RunArgs& args, const Task& task, const BlockRows& rows) {
-  constexpr int kInFlight = 16;
   PW_NO_UNROLL
   for (int span = ptx::thread_index(); span < rows.spans(); span += kThreads) {
     const int row = span / kSpansPerRow;
@@ -173,9 +173,17 @@ PW_INLINE void finish_together(const RunArgs& args, const Task& task, int warp,
   const ptx::SharedAddress verdict = memory_of_warp(0) + kPartialBytes;
   if (ptx::thread_index() == 0) ptx::store_shared(verdict, arrives_last(args, task, 0) ? 1 : 0);
   ptx::sync_block();
-  const bool last = ptx::load_shared<int>(verdict) != 0;
+  if (ptx::load_shared<int>(verdict) != 0) {
+    // Every load and factor costs time, whether or not there is a piece for it.
+    if (task.pieces <= 4) {
+      merge_pieces<4>(args, task, rows);
+    } else if (task.pieces <= 8) {
+      merge_pieces<8>(args, task, rows);
+    } else {
+      merge_pieces<16>(args, task, rows);
+    }
+  }
   ptx::sync_block();  // The next task's copies overwrite the verdict.
-  if (last) merge_pieces(args, task, rows);
 }
 
 }  // namespace pagewarp::attn

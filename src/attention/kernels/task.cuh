@@ -60,7 +60,8 @@ struct alignas(16) Task : WorkItem {
 
   /// In the narrow kernel, the warps that share a head each take a tile of every step.
   [[nodiscard]] PW_INLINE int step_keys() const {
-    return kConfig.kind == KernelKind::kNarrow ? (kTileKeys * kMathWarps) >> head_shift : kTileKeys;
+    if constexpr (kConfig.kind != KernelKind::kNarrow) return kTileKeys;
+    return kTileKeys << (log2_of(kMathWarps) - head_shift);
   }
 
   /// The first key of the i-th step. Steps run backwards, so the masked one comes first.

@@ -75,8 +75,11 @@ struct StepRange {
 
   static constexpr StepRange covering(KeyRange keys, int step_keys) {
     if (keys.end <= keys.begin) return {0, 0};
-    const int first = keys.begin / step_keys;
-    return {first, ceil_div(keys.end, step_keys) - first};
+    // Unsigned, a division by a power of two is a shift, even if the power is not a constant.
+    const auto step_of = [&](int key) {
+      return static_cast<int>(static_cast<u32>(key) / static_cast<u32>(step_keys));
+    };
+    return {step_of(keys.begin), step_of(keys.end - 1) + 1 - step_of(keys.begin)};
   }
 };
 
