@@ -34,6 +34,12 @@ PW_INLINE u64 streaming_policy() {
   return policy;
 }
 
+PW_INLINE u64 normal_policy() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
+  return policy;
+}
+
 /// The 16-byte copy, under an L2 policy.
 PW_INLINE void copy_async(SharedAddress target, const void* source, bool valid, u64 policy) {
   asm volatile(

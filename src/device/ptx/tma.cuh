@@ -22,6 +22,16 @@ PW_INLINE void tma_load(SharedAddress target, const TensorMap& map, int c0, int 
       : "memory");
 }
 
+/// The same, under an L2 policy.
+PW_INLINE void tma_load(SharedAddress target, const TensorMap& map, int c0, int c1, int c2, int c3,
+                        SharedAddress barrier, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(target),
+      "l"(&map), "r"(c0), "r"(c1), "r"(c2), "r"(c3), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
 /// Copies a run of bytes, and counts them on `barrier`. Addresses and size are multiples of 16.
 PW_INLINE void tma_copy(SharedAddress target, const void* source, int bytes,
                         SharedAddress barrier) {

@@ -1,5 +1,5 @@
 // How the value warps fill a stage. Each warp gathers eight of its rows with cp.async, eight lanes
-// to a row. FP8 lands where its widened form will be, and each thread widens what it has copied.
+// to a row. Whole steps of a 16-bit cache come by TMA instead, if its pages allow it.
 #pragma once
 
 #include "device/ptx/cp_async.cuh"
@@ -12,14 +12,13 @@
 #include "mla/kernels/hopper_args.h"
 #include "mla/kernels/hopper_loads.cuh"
 #include "mla/kernels/hopper_memory.cuh"
+#include "mla/kernels/hopper_narrow.cuh"
 #include "mla/kernels/problem.h"
 #include "mla/kernels/task.cuh"
 #include "mla/kernels/widen.cuh"
 #include "mla/kernels/work.h"
 
 namespace pagewarp::mla {
-
-constexpr int kScaleGroups = kLatentDim / kScaleGroup;
 
 /// The page ids or slots of a thread's two rows.
 using Entries = Vector<int, 2>;
@@ -71,13 +70,20 @@ class Filler {
   }
 
   /// Starts a load by TMA. A page outside the cache is outside the maps too, and reads as zeros.
-  PW_INLINE void start_boxes(Stage stage, int first_key, int page) const {
+  PW_INLINE void start_boxes(Stage stage, LoadKind kind, int first_key, int page) const {
     ptx::mbarrier_arrive_after_copies(stage.full());
     if (leads(kValueWarps - 1)) {
       const int slot = place_of_key(args_.run, first_key, true, page).slot;
+      const bool streams = (kConfig.variant & 32) == 0 && block_loads().task_of(kind).reads_alone != 0;
+      const u64 policy = streams ? ptx::streaming_policy() : ptx::normal_policy();
+      if constexpr ((kConfig.variant & 64) != 0) {
+#ifdef __CUDACC__
+        asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], 73728, %1;" ::"l"(cache().latent.row(page, slot)), "l"(policy));
+#endif
+      }
       ptx::mbarrier_arrive_expecting(stage.full(), StageTile::kBytes);
-      ptx::tma_load(stage.last_panel().base, args_.rope_map, 0, slot, 0, page, stage.full());
-      ptx::tma_load(stage.tile().base, args_.latent_map, 0, slot, 0, page, stage.full());
+      ptx::tma_load(stage.tile().base, args_.latent_map, 0, slot, 0, page, stage.full(), policy);
+      ptx::tma_load(stage.last_panel().base, args_.rope_map, 0, slot, 0, page, stage.full(), policy);
     } else if ((thread_ & 31) == 0) {
       ptx::mbarrier_arrive(stage.full());
     }
@@ -100,25 +106,12 @@ class Filler {
     }
   }
 
-  /// Widens this thread's part of its row 0 or 1, once that has landed.
+  /// Widens this thread's part of its row 0 or 1, once the whole warp's copies have landed.
   PW_INLINE void widen_row(Stage stage, int i) const {
-    const ptx::SharedAddress first = narrow_chunk(stage.tile(), row(i));
-    Vector<float, 4> scales{{1, 1, 1, 1}};
-    if constexpr (kConfig.group_scales) scales = ptx::load_shared<Vector<float, 4>>(first ^ 16);
-    const ptx::SharedAddress own_half = first + ((thread_ & 4) * 2);
-    const Halves bytes = load_halves(own_half, 0);
-    PW_UNROLL
-    for (float& scale : scales.at) scale *= latent_scale_;
-    if (kConfig.type == Element::kBF16 && are_short_scales(scales)) {
-      widen_groups(first, own_half, bytes, scales,
-                   [](auto... both) { return widen_short(both...); });
-    } else {
-      widen_groups(first, own_half, bytes, scales,
-                   [](auto... both) { return widen<kConfig.type>(both...); });
-    }
+    NarrowRow(stage.tile(), row(i), column()).widen_in_place(latent_scale_);
     if constexpr (is_fp8(kConfig.rope_type)) {
       const ptx::SharedAddress rope = stage.tile().chunk(row(i), kRopeChunk + column());
-      ptx::store_shared(rope, widen<kConfig.type>(ptx::load_shared<Bytes>(rope), rope_scale_));
+      ptx::store_shared(rope, widen<kConfig.type>(ptx::load_shared<Vector<u32, 2>>(rope), rope_scale_));
     }
   }
 
@@ -130,12 +123,6 @@ class Filler {
   }
 
  private:
-  using Bytes = Vector<u32, 2>;
-  struct Halves {
-    Bytes first;
-    Bytes second;
-  };
-
   [[nodiscard]] PW_INLINE const Cache& cache() const { return args_.run.problem.cache; }
   [[nodiscard]] PW_INLINE int column() const { return thread_ & 7; }
   [[nodiscard]] PW_INLINE int row(int i) const {
@@ -162,7 +149,7 @@ class Filler {
       const KeyPlace place =
           place_of_key(args_.run, load.first_key + row(i), row(i) < load.keys(), entries.at[i]);
       sources[i] = {
-          .latent = ptx::settled(cache().latent.row(place.page, place.slot) + (column() * 16)),
+          .latent = ptx::settled(cache().latent.row(place.page, place.slot) + (kWidens ? 0 : column() * 16)),
           .rope = ptx::settled(cache().rope.row(place.page, place.slot) + (column() * kRopeBytes)),
           .scales = cache().scales.row(place.page, place.slot),
           .exists = place.exists};
@@ -190,45 +177,13 @@ class Filler {
     ptx::copy_async(StageTile::moved(to, 0, kRopeChunk), source.rope, has_rope(source));
   }
 
-  /// A lane's 16 bytes of a scale group become two chunks. It keeps them in this one, chosen so
-  /// that a row's lanes use different banks. The scales wait in the first group's other chunk.
-  [[nodiscard]] PW_INLINE ptx::SharedAddress narrow_chunk(StageTile tile, int row) const {
-    return tile.chunk(row, (2 * column()) + (column() >> 2));
-  }
-
   PW_INLINE void copy_narrow_row(StageTile tile, int row, const RowSource& source) const {
-    const ptx::SharedAddress to = narrow_chunk(tile, row);
-    PW_UNROLL
-    for (int group = 0; group < kScaleGroups; ++group) {
-      ptx::copy_async(to + (2 * group * Panel::kBytes), source.latent + (group * kScaleGroup),
-                      source.exists);
-    }
-    if constexpr (kConfig.group_scales) ptx::copy_async(to ^ 16, source.scales, source.exists);
+    NarrowRow(tile, row, column()).start_copies(source.latent, source.scales, source.exists);
     const ptx::SharedAddress rope = tile.chunk(row, kRopeChunk + column());
     if constexpr (is_fp8(kConfig.rope_type)) {
       ptx::copy_async_half(rope, source.rope, has_rope(source));
     } else {
       ptx::copy_async(rope, source.rope, has_rope(source));
-    }
-  }
-
-  /// First the eight bytes that will fill the chunk that they are in, then the others.
-  static PW_INLINE Halves load_halves(ptx::SharedAddress own_half, int group) {
-    const int offset = 2 * group * Panel::kBytes;
-    return {ptx::load_shared<Bytes>(own_half + offset),
-            ptx::load_shared<Bytes>((own_half ^ 8) + offset)};
-  }
-
-  template <class Widen>
-  static PW_INLINE void widen_groups(ptx::SharedAddress first, ptx::SharedAddress own_half,
-                                     Halves next, const Vector<float, 4>& scales, Widen widen) {
-    PW_UNROLL
-    for (int group = 0; group < kScaleGroups; ++group) {
-      const int offset = 2 * group * Panel::kBytes;
-      const Halves bytes = next;
-      if (group + 1 < kScaleGroups) next = load_halves(own_half, group + 1);
-      ptx::store_shared(first + offset, widen(bytes.first, scales.at[group]));
-      ptx::store_shared((first ^ 16) + offset, widen(bytes.second, scales.at[group]));
     }
   }
 

@@ -44,8 +44,7 @@ struct alignas(16) Load {
 class Loads {
  public:
   static constexpr int kLoads = 8;
-  static constexpr int kTaskBytes = 48;
-  static constexpr int kBytes = (kLoads * sizeof(Load)) + (4 * kTaskBytes);
+  static constexpr int kBytes = (kLoads * sizeof(Load)) + (4 * sizeof(Task));
 
   explicit PW_INLINE Loads(ptx::SharedAddress base) : base_(base) {}
 
@@ -56,7 +55,7 @@ class Loads {
 
   PW_INLINE Load operator[](int number) const { return ptx::load_shared<Load>(address(number)); }
 
-  [[nodiscard]] PW_INLINE Task task_of(LoadKind kind) const { return planned(kind).task; }
+  [[nodiscard]] PW_INLINE Task task_of(LoadKind kind) const { return ptx::load_shared<Task>(address(kind)); }
 
   /// Writes the record of a load, from that of the one before it.
   PW_INLINE void plan(const HopperArgs& args, int number) const {
@@ -80,21 +79,11 @@ class Loads {
   }
 
  private:
-  struct alignas(16) Planned {
-    Task task;
-    int group;
-    int unused;
-  };
-  static_assert(sizeof(Planned) == kTaskBytes);
-
   [[nodiscard]] PW_INLINE ptx::SharedAddress address(int number) const {
     return base_ + ((number & (kLoads - 1)) * sizeof(Load));
   }
   [[nodiscard]] PW_INLINE ptx::SharedAddress address(LoadKind kind) const {
-    return base_ + (kLoads * sizeof(Load)) + (kind.task() / LoadKind::kTask * kTaskBytes);
-  }
-  [[nodiscard]] PW_INLINE Planned planned(LoadKind kind) const {
-    return ptx::load_shared<Planned>(address(kind));
+    return base_ + (kLoads * sizeof(Load)) + (kind.task() / LoadKind::kTask * sizeof(Task));
   }
 
   /// Finds the next task that has rows, and returns the load of its queries.
@@ -102,12 +91,12 @@ class Loads {
                                           LoadKind before) const {
     const Stretch stretch = Stretch::of(args, args.team_size.quotient(ptx::block_index()));
     PW_NO_UNROLL
-    for (int group = is_first ? stretch.begin.group : planned(before).group + 1;
+    for (int group = is_first ? stretch.begin.group : task_of(before).group + 1;
          group < stretch.end_group(); ++group) {
       const Task task = Task::of(args, stretch, group);
       if (task.rows == 0) continue;
       const LoadKind kind{LoadKind{before.bits + LoadKind::kTask}.task() | LoadKind::kQueries};
-      ptx::store_shared(address(kind), Planned{task, group, 0});
+      ptx::store_shared(address(kind), task);
       return {task.pages, (task.first_step - 1) * kStepKeys, kind.bits};
     }
     return {.kind_and_keys = LoadKind::kEnd};

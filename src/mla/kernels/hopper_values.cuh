@@ -135,7 +135,7 @@ PW_INLINE void run_value_warps(const HopperArgs& args, int side) {
     if (kind.is(LoadKind::kLast)) finish = ptx::load_shared<RowFactors>(Stage::final_factors());
     ptx::sync_named(kValueBarrier, kValueWarps * 32);
     if (boxed) {
-      filler.start_boxes(stage, load.first_key, page);
+      filler.start_boxes(stage, kinds[2], load.first_key, page);
     } else {
       filler.start(stage, kinds[2], sources);
     }
@@ -146,6 +146,7 @@ PW_INLINE void run_value_warps(const HopperArgs& args, int side) {
     if constexpr (kWidens) {
       filler.refresh();
       ptx::wait_copies<1>();
+      ptx::sync_warp();
       if (kinds[1].is(LoadKind::kKeys)) {
         PW_NO_UNROLL
         for (int i = 0; i < (kHalves ? 1 : 2); ++i) filler.widen_row(stage.next().next(), i);

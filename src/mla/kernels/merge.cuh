@@ -121,11 +121,13 @@ PW_INLINE void write_span(const Problem& problem, const Split& split, int row, i
 }
 
 PW_KERNEL(mla_merge, kMergeThreads, 2, MergeArgs) {
-  ptx::wait_for_previous_kernel();
+  // The attention kernel has waited before it let this one start, so its inputs can be read.
   ptx::let_next_kernel_start();
   const RunArgs& run = args.run;
   const int team = 1 + run.team_size.quotient(ptx::block_index() / kMergeBlocksPerTile);
   const Split split = load_split(args, team);
+  if (split.pieces == 0 && ptx::block_index() > 0) return;
+  ptx::wait_for_previous_kernel();
   if (split.pieces == 0) return;
 
   int shift = 0;  // 2^shift lanes share a span.

@@ -74,7 +74,7 @@ struct RowPlace {
 };
 
 /// One block's tile of one piece of a group.
-struct Task {
+struct alignas(16) Task {
   const int* pages;  ///< Or slots, in sparse MLA.
   int kv_len;        ///< Keys from here on are hidden from all rows, and may hold anything.
   int rows;          ///< Of the tile that exist. If it is 0 there is nothing to do.
@@ -86,6 +86,8 @@ struct Task {
 
   int first_step;
   int end_step;  ///< There is always a step, though it may have no keys.
+  int reads_alone;  ///< Whether no other group has these keys, so that L2 need not keep them.
+  int group;
 
   /// This block's task in group number `index`, which is within its team's stretch.
   static PW_INLINE Task of(const RunArgs& args, const Stretch& stretch, int index) {
@@ -100,6 +102,8 @@ struct Task {
 
     Task task{};
     task.pages = request.pages;
+    task.group = index;
+    task.reads_alone = static_cast<int>(request.query_len * problem.heads.value <= args.team_size.value * kConfig.tile_rows);
     task.rows = clamp((request.query_len * problem.heads.value) - first_row, 0, kConfig.tile_rows);
     task.first_token = request.query_start + token;
     task.first_head = first_row - (token * problem.heads.value);

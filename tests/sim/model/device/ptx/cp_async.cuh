@@ -20,6 +20,7 @@ inline void copy_async_word(SharedAddress target, const void* source, bool valid
 }
 
 inline u64 streaming_policy() { return 0; }
+inline u64 normal_policy() { return 0; }
 
 inline void copy_async(SharedAddress target, const void* source, bool valid, u64 /*policy*/,
                        PW_SITE) {

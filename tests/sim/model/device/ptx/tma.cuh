@@ -17,6 +17,11 @@ inline void tma_load(SharedAddress target, const TensorMap& map, int c0, int c1,
   sim::tma_load(target, map, coordinates, 4, barrier, site);
 }
 
+inline void tma_load(SharedAddress target, const TensorMap& map, int c0, int c1, int c2, int c3,
+                     SharedAddress barrier, u64 /*policy*/, PW_SITE) {
+  tma_load(target, map, c0, c1, c2, c3, barrier, site);
+}
+
 inline void tma_copy(SharedAddress target, const void* source, int bytes, SharedAddress barrier,
                      PW_SITE) {
   sim::tma_copy(target, source, bytes, barrier, site);

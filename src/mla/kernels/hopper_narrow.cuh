@@ -1,0 +1,97 @@
+// The latent channels of an FP8 row, from global memory to their widened form in a stage.
+//
+// cp.async moves a line of 128 bytes as one request only if it lands in one line of shared memory.
+// Rows need not start on a line, so eight lanes copy the five lines that the channels touch. They
+// land in the row's panels 3 to 7, where widening reads each before it overwrites it. The row's
+// scales and its offset in the first line wait in panel 0.
+#pragma once
+
+#include "device/ptx/cp_async.cuh"
+#include "device/ptx/memory.cuh"
+#include "device/ptx/thread.cuh"
+#include "device/types.h"
+#include "mla/kernels/hopper_memory.cuh"
+#include "mla/kernels/problem.h"
+#include "mla/kernels/widen.cuh"
+
+namespace pagewarp::mla {
+
+/// The whole warp calls each member.
+class NarrowRow {
+ public:
+  /// `column` is the lane's number among the row's eight.
+  PW_INLINE NarrowRow(StageTile tile, int row, int column)
+      : line_(tile.base + (row * 128)), swizzle_((row & 7) * 16), own_(column * 16) {}
+
+  PW_INLINE void start_copies(const u8* latent, const u8* scales, bool exists) const {
+    const u32 skipped = (kConfig.variant & 1) != 0 ? 0U : static_cast<u32>(reinterpret_cast<u64>(latent)) & 127U;
+    const u8* from = ptx::settled(latent + static_cast<int>(own_ - skipped));
+    PW_UNROLL
+    for (int line = 0; line <= kGroups; ++line) {
+      const bool inside = line == 0 ? own_ >= skipped : line < kGroups || own_ < skipped;
+      ptx::copy_async(line_ + own_ + ((kFirstPanel + line) * Panel::kBytes), from + (line * 128),
+                      exists && inside);
+    }
+    if (own_ != 0) return;
+    if constexpr (kConfig.group_scales) ptx::copy_async(scales_address(), scales, exists);
+    ptx::store_shared(scales_address() ^ 64, skipped);
+  }
+
+  PW_INLINE void widen_in_place(float common_scale) const {
+    const u32 first = ptx::load_shared<u32>(scales_address() ^ 64) + (own_ / 2);
+    Vector<float, 4> scales{{1, 1, 1, 1}};
+    if constexpr (kConfig.group_scales) scales = ptx::load_shared<Vector<float, 4>>(scales_address());
+    const ptx::SharedAddress from[2] = {address_of_byte(first), address_of_byte(first + 64)};
+    const Halves bytes = load_halves(from, 0);
+    PW_UNROLL
+    for (float& scale : scales.at) scale *= common_scale;
+    if (kConfig.type == Element::kBF16 && !ptx::any_lane(!are_short_scales(scales))) {
+      widen_groups(from, bytes, scales, [](auto... both) { return widen_short(both...); });
+    } else {
+      widen_groups(from, bytes, scales, [](auto... both) { return widen<kConfig.type>(both...); });
+    }
+  }
+
+ private:
+  static constexpr int kGroups = kLatentDim / kScaleGroup;
+  static constexpr int kFirstPanel = 3;
+
+  /// The bytes of a group that become this lane's chunks in two panels.
+  struct Halves {
+    Vector<u32, 2> at[2];
+  };
+
+  [[nodiscard]] PW_INLINE ptx::SharedAddress scales_address() const { return line_ + swizzle_; }
+
+  [[nodiscard]] PW_INLINE ptx::SharedAddress address_of_byte(u32 byte) const {
+    return line_ + ((kFirstPanel + (byte / 128)) * Panel::kBytes) + (byte % 128);
+  }
+
+  static PW_INLINE Halves load_halves(const ptx::SharedAddress (&from)[2], int group) {
+    return {{ptx::load_shared<Vector<u32, 2>>(from[0] + (group * Panel::kBytes)),
+             ptx::load_shared<Vector<u32, 2>>(from[1] + (group * Panel::kBytes))}};
+  }
+
+  template <class Widen>
+  PW_INLINE void widen_groups(const ptx::SharedAddress (&from)[2], Halves next,
+                              const Vector<float, 4>& scales, Widen widen) const {
+    const ptx::SharedAddress to = line_ + (own_ ^ swizzle_);
+    PW_UNROLL
+    for (int group = 0; group < kGroups; ++group) {
+      const Halves bytes = next;
+      if (group + 1 < kGroups) next = load_halves(from, group + 1);
+      ptx::sync_warp();
+      PW_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        ptx::store_shared(to + (((2 * group) + half) * Panel::kBytes),
+                          widen(bytes.at[half], scales.at[group]));
+      }
+    }
+  }
+
+  ptx::SharedAddress line_;  ///< The row in panel 0.
+  u32 swizzle_;
+  u32 own_;  ///< This lane's offset in a line.
+};
+
+}  // namespace pagewarp::mla
