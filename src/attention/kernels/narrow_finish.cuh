@@ -26,9 +26,9 @@ constexpr int kPartialRowFloats = partial_row_floats(kValueDim);
 constexpr int kSpansPerRow = kValueDim / 4;
 constexpr int kWarpBytes = KeyStream::kBytes;
 static_assert(kMathWarps * kWarpBytes == kConfig.shared_bytes());
-// A warp's idle ring holds its partial result, and after that one word for the whole block.
+// A warp's idle ring holds its partial result.
 constexpr int kPartialBytes = kNarrowRows * kPartialRowFloats * 4;
-static_assert(kPartialBytes + 4 <= kWarpBytes);
+static_assert(kPartialBytes <= kWarpBytes);
 
 PW_INLINE ptx::SharedAddress memory_of_warp(int warp) {
   return ptx::shared_base() + (warp * kWarpBytes);
@@ -126,7 +126,7 @@ PW_INLINE void merge_warps(const RunArgs& args, const Task& task, const BlockRow
     }
     float* target = slot_of(args, task.first_slot + task.piece) + (row * kPartialRowFloats);
     ptx::store_global(reinterpret_cast<Vector<float, 4>*>(target + column), merged.sums);
-    if (column == 0) {
+    if (column == 0 || lane_index() == 0) {  // Each warp that has part of the row needs it.
       ptx::store_global(reinterpret_cast<Vector<float, 2>*>(target + kValueDim), merged.total);
     }
   }
@@ -161,29 +161,31 @@ PW_INLINE void merge_pieces(const RunArgs& args, const Task& task, const BlockRo
   }
 }
 
+/// A warp has the same spans in every piece, so it counts its arrival apart from the others.
+PW_INLINE void merge_if_last(const RunArgs& args, const Task& task, int warp,
+                             const BlockRows& rows) {
+  static_assert(kMathWarps <= kCountersPerSlot);
+  ptx::sync_warp();
+  if (!ptx::any_lane(lane_index() == 0 && arrives_last(args, task, warp))) return;
+  ptx::sync_warp();
+  // Every load and factor costs time, whether or not there is a piece for it.
+  if (task.pieces <= 4) {
+    merge_pieces<4>(args, task, rows);
+  } else if (task.pieces <= 8) {
+    merge_pieces<8>(args, task, rows);
+  } else {
+    merge_pieces<16>(args, task, rows);
+  }
+}
+
 PW_INLINE void finish_together(const RunArgs& args, const Task& task, int warp,
                                const Fragment& fragment) {
   store_warp_part(task, warp, fragment);
   ptx::sync_block();
   const BlockRows rows(task);
   merge_warps(args, task, rows);
-  ptx::sync_block();
-  if (task.pieces == 1) return;
-
-  const ptx::SharedAddress verdict = memory_of_warp(0) + kPartialBytes;
-  if (ptx::thread_index() == 0) ptx::store_shared(verdict, arrives_last(args, task, 0) ? 1 : 0);
-  ptx::sync_block();
-  if (ptx::load_shared<int>(verdict) != 0) {
-    // Every load and factor costs time, whether or not there is a piece for it.
-    if (task.pieces <= 4) {
-      merge_pieces<4>(args, task, rows);
-    } else if (task.pieces <= 8) {
-      merge_pieces<8>(args, task, rows);
-    } else {
-      merge_pieces<16>(args, task, rows);
-    }
-  }
-  ptx::sync_block();  // The next task's copies overwrite the verdict.
+  if (task.pieces > 1 && warp * 32 < rows.spans()) merge_if_last(args, task, warp, rows);
+  ptx::sync_block();  // The next task's copies overwrite the warps' parts.
 }
 
 }  // namespace pagewarp::attn
