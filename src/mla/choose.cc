@@ -30,7 +30,6 @@ Choice choose(const DeviceLimits& limits, bool sparse, int request_rows, int tea
 
   Tuning tuning;
   choice.teams = std::clamp(tuning.take("mla", "teams").value_or(most_teams), 1, most_teams);
-  choice.variant = tuning.take("mla", "variant").value_or(0);
   const std::optional<int> split = tuning.take("mla", "split");
   tuning.refuse_unused();
   choice.may_split = choice.teams > 1 && split != 0;

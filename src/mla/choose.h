@@ -16,7 +16,6 @@ struct Choice {
   int teams;
   bool may_split;
   SplitCost split_cost;
-  int variant;
 
   [[nodiscard]] int group_rows() const { return team_size * tile_rows; }
 };

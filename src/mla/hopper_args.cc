@@ -27,14 +27,27 @@ TensorMap map_of(CudaDevice& device, const Cache& cache, const CacheRows& rows, 
        .box = {kPanelChannels, kStepKeys, panels, 1}});
 }
 
+u32 common_row_stride(const Cache& cache) {
+  const i64 stride =
+      cache.page_size.value == 1 ? cache.latent.page_stride : cache.latent.slot_stride;
+  const auto has_it = [&](const CacheRows& rows) {
+    return rows.data == nullptr ||
+           ((cache.page_size.value == 1 || rows.slot_stride == stride) &&
+            (cache.pages == 1 || rows.page_stride == stride * cache.page_size.value));
+  };
+  const bool fits = stride > 0 && stride < (i64{1} << 32);
+  return fits && has_it(cache.latent) && has_it(cache.rope) && has_it(cache.scales)
+             ? static_cast<u32>(stride)
+             : 0;
+}
+
 }  // namespace
 
 HopperArgs hopper_arguments(CudaDevice& device, const Config& config, const RunArgs& run) {
   const Cache& cache = run.problem.cache;
-  if ((config.variant & 16) != 0 || config.sparse || is_fp8(config.latent_type) ||
-      cache.page_size.value % kStepKeys != 0 || !is_mappable(cache.latent, cache.pages) ||
-      !is_mappable(cache.rope, cache.pages)) {
-    return {.run = run};
+  if (config.sparse || is_fp8(config.latent_type) || cache.page_size.value % kStepKeys != 0 ||
+      !is_mappable(cache.latent, cache.pages) || !is_mappable(cache.rope, cache.pages)) {
+    return {.row_stride = common_row_stride(cache), .run = run};
   }
   return {.latent_map = map_of(device, cache, cache.latent, kLatentDim),
           .rope_map = map_of(device, cache, cache.rope, kRopeDim),

@@ -1,4 +1,4 @@
-// The tensor maps through which the Hopper kernel loads whole steps of a 16-bit cache.
+// The shortcuts through which the Hopper kernel finds its keys: tensor maps, or a common stride.
 #pragma once
 
 #include "mla/kernels/hopper_args.h"

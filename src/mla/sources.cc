@@ -30,8 +30,7 @@ KernelShape shape_of(const KernelKey& key) {
 std::string fields_of(const Config& config) {
   return field("type", config.type) + field("latent_type", config.latent_type) +
          field("rope_type", config.rope_type) + field("group_scales", config.group_scales) +
-         field("sparse", config.sparse) + field("tile_rows", config.tile_rows) +
-         field("variant", config.variant);
+         field("sparse", config.sparse) + field("tile_rows", config.tile_rows);
 }
 
 }  // namespace
@@ -46,8 +45,7 @@ KernelKey KernelKey::attend(const Choice& choice, Element type, const CacheForma
            .rope_type = format.rope_type,
            .group_scales = format.group_scales,
            .sparse = choice.sparse,
-           .tile_rows = choice.tile_rows,
-           .variant = choice.variant}};
+           .tile_rows = choice.tile_rows}};
 }
 
 KernelKey KernelKey::merge(const Choice& choice, Element type) {

@@ -132,16 +132,20 @@ PW_INLINE void merge_warps(const RunArgs& args, const Task& task, const BlockRow
   }
 }
 
-/// Merges the slots of all pieces into the output.
+constexpr int kMostInFlight = 16;
+
+/// Merges the slots of all pieces into the output. Only the largest `kInFlight` takes more pieces
+/// than that.
 template <int kInFlight>
 PW_INLINE void merge_pieces(const RunArgs& args, const Task& task, const BlockRows& rows) {
   PW_NO_UNROLL
   for (int span = ptx::thread_index(); span < rows.spans(); span += kThreads) {
     const int row = span / kSpansPerRow;
     const int column = span % kSpansPerRow * 4;
+    const RowPlace place = rows.place_of(args.problem, row);
     Span merged;
     PW_NO_UNROLL
-    for (int piece = 0; piece < task.pieces; piece += kInFlight) {
+    for (int piece = 0; piece < (kInFlight < kMostInFlight ? 1 : task.pieces); piece += kInFlight) {
       const int count = task.pieces - piece;
       const float* first = slot_of(args, task.first_slot + piece) + (row * kPartialRowFloats);
       Span parts[kInFlight];
@@ -156,8 +160,7 @@ PW_INLINE void merge_pieces(const RunArgs& args, const Task& task, const BlockRo
       }
       merged.merge(parts, count);
     }
-    write_columns(args, task, rows.place_of(args.problem, row), column, merged.row_total(),
-                  merged.sums);
+    write_columns(args, task, place, column, merged.row_total(), merged.sums);
   }
 }
 
@@ -174,7 +177,7 @@ PW_INLINE void merge_if_last(const RunArgs& args, const Task& task, int warp,
   } else if (task.pieces <= 8) {
     merge_pieces<8>(args, task, rows);
   } else {
-    merge_pieces<16>(args, task, rows);
+    merge_pieces<kMostInFlight>(args, task, rows);
   }
 }
 

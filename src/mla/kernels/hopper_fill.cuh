@@ -74,16 +74,12 @@ class Filler {
     ptx::mbarrier_arrive_after_copies(stage.full());
     if (leads(kValueWarps - 1)) {
       const int slot = place_of_key(args_.run, first_key, true, page).slot;
-      const bool streams = (kConfig.variant & 32) == 0 && block_loads().task_of(kind).reads_alone != 0;
-      const u64 policy = streams ? ptx::streaming_policy() : ptx::normal_policy();
-      if constexpr ((kConfig.variant & 64) != 0) {
-#ifdef __CUDACC__
-        asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], 73728, %1;" ::"l"(cache().latent.row(page, slot)), "l"(policy));
-#endif
-      }
+      const u64 policy = block_loads().task_of(kind).reads_alone != 0 ? ptx::streaming_policy()
+                                                                      : ptx::normal_policy();
       ptx::mbarrier_arrive_expecting(stage.full(), StageTile::kBytes);
       ptx::tma_load(stage.tile().base, args_.latent_map, 0, slot, 0, page, stage.full(), policy);
-      ptx::tma_load(stage.last_panel().base, args_.rope_map, 0, slot, 0, page, stage.full(), policy);
+      ptx::tma_load(stage.last_panel().base, args_.rope_map, 0, slot, 0, page, stage.full(),
+                    policy);
     } else if ((thread_ & 31) == 0) {
       ptx::mbarrier_arrive(stage.full());
     }
@@ -111,7 +107,8 @@ class Filler {
     NarrowRow(stage.tile(), row(i), column()).widen_in_place(latent_scale_);
     if constexpr (is_fp8(kConfig.rope_type)) {
       const ptx::SharedAddress rope = stage.tile().chunk(row(i), kRopeChunk + column());
-      ptx::store_shared(rope, widen<kConfig.type>(ptx::load_shared<Vector<u32, 2>>(rope), rope_scale_));
+      ptx::store_shared(rope,
+                        widen<kConfig.type>(ptx::load_shared<Vector<u32, 2>>(rope), rope_scale_));
     }
   }
 
@@ -141,18 +138,38 @@ class Filler {
     }
   }
 
+  template <class RowIn>
+  [[nodiscard]] PW_INLINE RowSource source_of(KeyPlace place, RowIn row_in) const {
+    constexpr int kRopeBytes = 8 * element_bytes(kConfig.rope_type);
+    return {.latent = ptx::settled(row_in(cache().latent) + (kWidens ? 0 : column() * 16)),
+            .rope = ptx::settled(row_in(cache().rope) + (column() * kRopeBytes)),
+            .scales = row_in(cache().scales),
+            .exists = place.exists};
+  }
+
   PW_INLINE void locate_keys(Stage stage, const Load& load, Entries entries,
                              Sources& sources) const {
-    constexpr int kRopeBytes = 8 * element_bytes(kConfig.rope_type);
+    KeyPlace places[2];
     PW_UNROLL
     for (int i = 0; i < 2; ++i) {
-      const KeyPlace place =
+      places[i] =
           place_of_key(args_.run, load.first_key + row(i), row(i) < load.keys(), entries.at[i]);
-      sources[i] = {
-          .latent = ptx::settled(cache().latent.row(place.page, place.slot) + (kWidens ? 0 : column() * 16)),
-          .rope = ptx::settled(cache().rope.row(place.page, place.slot) + (column() * kRopeBytes)),
-          .scales = cache().scales.row(place.page, place.slot),
-          .exists = place.exists};
+    }
+    // Wide products are slow while the tensor cores run, and this way needs one for each row.
+    if (kConfig.sparse && args_.row_stride != 0) {
+      PW_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        const u64 offset = u64{static_cast<u32>(entries.at[i])} * args_.row_stride;
+        sources[i] =
+            source_of(places[i], [&](const CacheRows& rows) { return rows.data + offset; });
+      }
+    } else {
+      PW_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        sources[i] = source_of(places[i], [&](const CacheRows& rows) {
+          return rows.row(places[i].page, places[i].slot);
+        });
+      }
     }
     if constexpr (kConfig.sparse) {
       // Lane 8 r + 4 i speaks for row r + 4 i, and the product gathers those bits in the top byte.

@@ -55,7 +55,9 @@ class Loads {
 
   PW_INLINE Load operator[](int number) const { return ptx::load_shared<Load>(address(number)); }
 
-  [[nodiscard]] PW_INLINE Task task_of(LoadKind kind) const { return ptx::load_shared<Task>(address(kind)); }
+  [[nodiscard]] PW_INLINE Task task_of(LoadKind kind) const {
+    return ptx::load_shared<Task>(address(kind));
+  }
 
   /// Writes the record of a load, from that of the one before it.
   PW_INLINE void plan(const HopperArgs& args, int number) const {

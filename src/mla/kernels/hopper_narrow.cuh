@@ -24,7 +24,7 @@ class NarrowRow {
       : line_(tile.base + (row * 128)), swizzle_((row & 7) * 16), own_(column * 16) {}
 
   PW_INLINE void start_copies(const u8* latent, const u8* scales, bool exists) const {
-    const u32 skipped = (kConfig.variant & 1) != 0 ? 0U : static_cast<u32>(reinterpret_cast<u64>(latent)) & 127U;
+    const u32 skipped = static_cast<u32>(reinterpret_cast<u64>(latent)) & 127U;
     const u8* from = ptx::settled(latent + static_cast<int>(own_ - skipped));
     PW_UNROLL
     for (int line = 0; line <= kGroups; ++line) {
@@ -40,7 +40,8 @@ class NarrowRow {
   PW_INLINE void widen_in_place(float common_scale) const {
     const u32 first = ptx::load_shared<u32>(scales_address() ^ 64) + (own_ / 2);
     Vector<float, 4> scales{{1, 1, 1, 1}};
-    if constexpr (kConfig.group_scales) scales = ptx::load_shared<Vector<float, 4>>(scales_address());
+    if constexpr (kConfig.group_scales)
+      scales = ptx::load_shared<Vector<float, 4>>(scales_address());
     const ptx::SharedAddress from[2] = {address_of_byte(first), address_of_byte(first + 64)};
     const Halves bytes = load_halves(from, 0);
     PW_UNROLL

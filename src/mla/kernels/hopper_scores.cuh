@@ -52,8 +52,9 @@ PW_INLINE void take_queries(Stage stage, QueryOperands& queries) {
 }
 
 /// The products that are still running when the previous step is handed over.
-constexpr int kLateSteps = (kConfig.variant & 6) * 3 / 2;
-constexpr bool kHoldsBack = !kWidens && (kConfig.variant & 1) == 0;
+constexpr int kLateSteps = 3;
+/// With widening, the value warps are the limit, and must not be kept waiting.
+constexpr bool kHoldsBack = !kWidens;
 
 PW_INLINE void start_scores(Stage stage, const QueryOperands& queries, Softmax::Scores& scores) {
   const StageTile keys = stage.tile();
@@ -68,7 +69,7 @@ PW_INLINE void start_scores(Stage stage, const QueryOperands& queries, Softmax::
   PW_UNROLL
   for (int step = 0; step < kHeldSteps; ++step) {
     ptx::wgmma<kConfig.type, false>(scores, queries[step], keys.descriptor(step), true);
-    if (kLateSteps > 0 && step == kHeldSteps - 1 - kLateSteps) ptx::wgmma_commit();
+    if (kHoldsBack && step == kHeldSteps - 1 - kLateSteps) ptx::wgmma_commit();
   }
   ptx::wgmma_commit();
 }
@@ -174,7 +175,7 @@ PW_INLINE void run_score_warps(const RunArgs& args) {
       start_scores(stage, queries, scores);
       if constexpr (kHoldsBack) {
         // Held back until now, the previous step's value products run under this step's softmax.
-        ptx::wgmma_wait<(kLateSteps > 0 ? 1 : 0)>();
+        ptx::wgmma_wait<1>();
         previous.hand_over();
       }
       ptx::wgmma_wait<0>();

@@ -100,9 +100,11 @@ class KindQueue {
 
 /// Turn n uses load n and starts load n + 3 in its place. While its products run, it finds the
 /// addresses of that one, looks up the keys of load n + 4, and plans load n + 5.
+///
+/// FP8 is widened in two halves: one under the scores of load n + 1, the other under the next
+/// turn's products.
 PW_INLINE void run_value_warps(const HopperArgs& args, int side) {
   constexpr int kFirstTurn = -kStages - 2;
-  constexpr bool kHalves = (kConfig.variant & 8) == 0;
   const Loads loads = block_loads();
   Filler filler(args);
   Stage stage = Stage::of_load(kFirstTurn);
@@ -116,7 +118,7 @@ PW_INLINE void run_value_warps(const HopperArgs& args, int side) {
     if (kind.is(LoadKind::kKeys)) start_sums(stage, side, kind.is(LoadKind::kFirst), sums);
 
     filler.refresh();
-    if constexpr (kWidens && kHalves) {
+    if constexpr (kWidens) {
       if (kinds[1].is(LoadKind::kKeys)) filler.widen_row(stage.next(), 1);
       if (kinds[1].bits != 0) filler.publish(stage.next());
     }
@@ -147,11 +149,7 @@ PW_INLINE void run_value_warps(const HopperArgs& args, int side) {
       filler.refresh();
       ptx::wait_copies<1>();
       ptx::sync_warp();
-      if (kinds[1].is(LoadKind::kKeys)) {
-        PW_NO_UNROLL
-        for (int i = 0; i < (kHalves ? 1 : 2); ++i) filler.widen_row(stage.next().next(), i);
-      }
-      if (!kHalves && kinds[1].bits != 0) filler.publish(stage.next().next());
+      if (kinds[1].is(LoadKind::kKeys)) filler.widen_row(stage.next().next(), 0);
     }
   }
 }

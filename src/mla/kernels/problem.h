@@ -19,7 +19,6 @@ struct Config {
   bool group_scales;  ///< Whether the cache has a scale for each group of each row.
   bool sparse;
   int tile_rows;  ///< Query rows that a block takes at a time.
-  int variant;    ///< For tuning.
 
   friend constexpr bool operator==(const Config&, const Config&) = default;
 };

@@ -85,7 +85,7 @@ struct alignas(16) Task {
   int partial_row;  ///< Of row 0 in the partial results, or -1 if the group is not split.
 
   int first_step;
-  int end_step;  ///< There is always a step, though it may have no keys.
+  int end_step;     ///< There is always a step, though it may have no keys.
   int reads_alone;  ///< Whether no other group has these keys, so that L2 need not keep them.
   int group;
 
@@ -103,7 +103,8 @@ struct alignas(16) Task {
     Task task{};
     task.pages = request.pages;
     task.group = index;
-    task.reads_alone = static_cast<int>(request.query_len * problem.heads.value <= args.team_size.value * kConfig.tile_rows);
+    task.reads_alone = static_cast<int>(request.query_len * problem.heads.value <=
+                                        args.team_size.value * kConfig.tile_rows);
     task.rows = clamp((request.query_len * problem.heads.value) - first_row, 0, kConfig.tile_rows);
     task.first_token = request.query_start + token;
     task.first_head = first_row - (token * problem.heads.value);
