@@ -11,13 +11,20 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "python"))
 
+import test_append_indexer
+import test_append_mla
 import test_cascade
+import test_indexer
+import test_indexer_select
 import test_kv_cache
 import test_merge
+import test_top_k
 from harness import variants
 from harness.batch import Batch, Case
 from harness.case import E4M3
 from harness.forms import EVERYTHING, FP8_CACHE, FULL_FP8
+from harness.indexer import Format
+from harness.mla import WILD_ID, Dense, Model, Sparse
 from harness.step import check
 from harness.targets import KERNEL_SETS, DriverTarget
 
@@ -65,7 +72,56 @@ def check_append(target: DriverTarget) -> None:
     test_kv_cache.test_computed_scales(target, bf16, E4M3, (128, 72), "HND", 16)
 
 
-OPERATIONS = {"merge": check_merge, "cascade": check_cascade, "append": check_append}
+def check_mla(target: DriverTarget) -> None:
+    """The long request is split, which runs the merge."""
+    lengths = [(1, 900), (3, 70), (1, 0), (0, 9)]
+    Dense(target, lengths).check()
+    Dense(target, lengths, Model(heads=70, page_size=3, format="fp8-groups")).check()
+    faulty = Dense(target, [(1, 100)])
+    faulty.page_ids[0][0] = WILD_ID
+    faulty.exact_keys[faulty.slots[0][:64]] = 0
+    faulty.check(status=Status.BAD_PAGE_ID)
+
+
+def check_sparse_mla(target: DriverTarget) -> None:
+    for cache in ("16-bit", "record"):
+        case = Sparse(target, 3, 300, Model(format=cache))
+        case.slots[1, 7] = WILD_ID
+        case.check(Status.BAD_PAGE_ID)
+
+
+def check_indexer(target: DriverTarget) -> None:
+    for form in (Format(), Format(fp4=True)):
+        test_indexer.test_paged(target, form, 32)
+        test_indexer.test_a_page_outside_the_cache_reads_as_zeros(target, form, WILD_ID)
+        test_indexer_select.test_paged_and_ragged_in_any_workspace(target, form)
+    test_indexer.test_a_schedule_changes_no_bit(target, None)
+    test_indexer.test_keys_that_do_not_exist_are_left_out(target)
+
+
+def check_top_k(target: DriverTarget) -> None:
+    test_top_k.test_hard_rows(target, 20011, 700, test_top_k.F32, "lower")
+    test_top_k.test_every_alignment_reads_only_its_row(target, 509, test_top_k.BF16)
+    test_top_k.test_rows_that_reach_outside_are_cut(target)
+    test_top_k.test_page_table(target, 3)
+
+
+def check_deepseek_appends(target: DriverTarget) -> None:
+    for seed in range(4):
+        test_append_mla.test_random_cases(target, seed)
+        test_append_indexer.test_random_cases(target, seed)
+
+
+OPERATIONS = {
+    "merge": check_merge,
+    "cascade": check_cascade,
+    "append": check_append,
+    "MLA": check_mla,
+    "sparse MLA": check_sparse_mla,
+    "indexer": check_indexer,
+    "top-k": check_top_k,
+    "DeepSeek's appends": check_deepseek_appends,
+}
 
 
 def main() -> None:

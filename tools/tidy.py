@@ -17,6 +17,7 @@ from pathlib import Path
 from tqdm import tqdm
 
 from pagewarp import Variant, _compile
+from pagewarp import _deepseek_kernels as deepseek
 
 ROOT = Path(__file__).resolve().parents[1]
 TIDY = ["clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}"]
@@ -63,6 +64,13 @@ def sample_kernels() -> dict[str, _compile.Kernel]:
         "copy": _compile.append_kernels(90, "float16", "float16", (128, 128), False),
         "quantise": _compile.append_kernels(90, "bfloat16", E4M3, (128, 72), True),
         "to_fp8": _compile.merge_kernels(90, "bfloat16", E4M3, 3, 128),
+        "rows": deepseek.append_mla_kernels(90, "float16", "16-bit"),
+        "records": deepseek.append_mla_kernels(90, "bfloat16", "records"),
+        "fp8": deepseek.append_indexer_kernels(90, "bfloat16", fp4=False),
+        "fp4": deepseek.append_indexer_kernels(90, "float32", fp4=True),
+        "sm90": deepseek.indexer_schedule_kernels(90),
+        "float32": deepseek.top_k_kernels(90, "float32", "auto"),
+        "bfloat16": deepseek.top_k_kernels(86, "bfloat16", "auto"),
     }
     attention = {
         "plain": plain,
@@ -72,6 +80,12 @@ def sample_kernels() -> dict[str, _compile.Kernel]:
     for arch in (86, 90):
         for name, keywords in attention.items():
             groups[f"{name}_sm{arch}"] = _compile.attention_kernels(arch, "auto", **keywords)
+        for cache, sparse in (("16-bit", False), ("fp8", False), ("records", True)):
+            groups[f"{cache}_cache_sm{arch}"] = deepseek.mla_kernels(
+                arch, "bfloat16", cache, sparse=sparse, kernel_set="auto"
+            )
+        groups[f"paged_fp4_sm{arch}"] = deepseek.indexer_kernels(arch, True, 64, 2, "auto")
+        groups[f"ragged_fp8_sm{arch}"] = deepseek.indexer_kernels(arch, False, 32, None, "auto")
     distinct = {
         (kernel.text, kernel.feature_arch): (f"{kernel.entry}_{group}", kernel)
         for group, kernels in groups.items()

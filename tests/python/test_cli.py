@@ -183,7 +183,7 @@ def test_precompile_covers_a_deepseek_v32_model(command, config_file, requested)
 
 def test_deepseek_operations_need_no_model(command, requested):
     status, out, _ = command("precompile", "--operation", "top_k", "--arch", "80")
-    assert (status, [kernel.entry for kernel in requested]) == (0, ["top_k"] * 3), out
+    assert (status, {kernel.entry for kernel in requested}) == (0, {"top_k"}), out
     flags = "precompile --operation mla --kv-dtype float8_e5m2"
     assert_refused(command(*flags.split()), 2, "MLA has no kernel for these types")
 

@@ -4,6 +4,8 @@ import os
 import random
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import product
 
 import pytest
 from harness import variants
@@ -11,6 +13,7 @@ from harness.pairwise import pairwise
 from harness.step import library_variant
 
 import pagewarp
+from pagewarp import _deepseek_kernels as deepseek
 from pagewarp._compile import FEATURES, attention_kernels
 
 ARCHS = (80, 86, 89, 90, 100, 120)
@@ -59,18 +62,88 @@ TUNED += [
 ]
 TUNED += [options | {"max_query_len": 1} for options in TUNED]
 
+MLA_FORMATS = [
+    (dtype, cache)
+    for dtype, cache in product(deepseek.HALF_DTYPES, deepseek.CACHE_FORMATS)
+    if (dtype, cache) != ("float16", "records")
+]
+# By name: what lists the kernels of MLA, the indexer and top-k for an architecture.
+DEEPSEEK = {
+    **{
+        f"{'sparse_' * sparse}mla-{dtype}-{cache}": partial(
+            deepseek.mla_kernels, dtype=dtype, cache=cache, sparse=sparse, kernel_set="auto"
+        )
+        for dtype, cache in MLA_FORMATS
+        for sparse in (False, True)
+    },
+    **{
+        f"indexer-fp{4 if fp4 else 8}-h{heads}-{tokens or 'ragged'}": partial(
+            deepseek.indexer_kernels, fp4=fp4, heads=heads, tokens=tokens, kernel_set="auto"
+        )
+        for fp4, heads, tokens in product((False, True), (32, 64), (None, 1, 2, 4, 8))
+    },
+    "indexer_schedule": deepseek.indexer_schedule_kernels,
+    **{
+        f"top_k-{dtype}": partial(deepseek.top_k_kernels, dtype=dtype, kernel_set="auto")
+        for dtype in deepseek.SCORE_DTYPES
+    },
+    **{
+        f"append_mla-{dtype}-{cache}": partial(
+            deepseek.append_mla_kernels, dtype=dtype, cache=cache
+        )
+        for dtype, cache in MLA_FORMATS
+    },
+    **{
+        f"append_indexer-{dtype}-fp{4 if fp4 else 8}": partial(
+            deepseek.append_indexer_kernels, dtype=dtype, fp4=fp4
+        )
+        for dtype, fp4 in product(deepseek.SCORE_DTYPES, (False, True))
+    },
+}
+TUNED_DEEPSEEK = (
+    *(
+        "mla-bfloat16-16-bit",
+        "mla-bfloat16-fp8",
+        "sparse_mla-bfloat16-16-bit",
+        "sparse_mla-bfloat16-records",
+    ),
+    *("indexer-fp8-h64-1", "indexer-fp8-h64-2", "indexer-fp8-h64-ragged"),
+    *(
+        "indexer_schedule",
+        "top_k-float32",
+        "append_mla-bfloat16-records",
+        "append_indexer-bfloat16-fp4",
+    ),
+)
+
 # ptxas reports these as mere information.
 SLOW_CODE = re.compile(r"[1-9]\d* bytes spill|Performance Loss|injected|setmaxnreg.*ignored")
 
 
 def name_of(value):
+    if isinstance(value, str):
+        return value
     if not isinstance(value, dict):
         return f"sm_{value}"
     return "-".join(name if v is True else str(v) for name, v in value.items() if v is not False)
 
 
+def deepseek_cases(full):
+    """The sample has one kernel of MLA and one other for each architecture."""
+    if full:
+        return list(product(ARCHS, DEEPSEEK))
+    mla = [name for name in DEEPSEEK if name.startswith(("mla-", "sparse_mla-"))]
+    others = [name for name in DEEPSEEK if name not in mla]
+    return [(arch, random.Random(arch).choice(names)) for arch in ARCHS for names in (mla, others)]
+
+
 def pytest_generate_tests(metafunc):
     if "arch" not in metafunc.fixturenames:
+        return
+    if "name" in metafunc.fixturenames:
+        metafunc.parametrize(
+            ("arch", "name"), deepseek_cases(metafunc.config.getoption("full")), ids=name_of
+        )
         return
     rows = pairwise(OPTIONS)
     if metafunc.config.getoption("full"):
@@ -93,6 +166,10 @@ def compile_plan(arch, options):
     if keywords.get("variant"):
         keywords["variant"] = library_variant(getattr(variants, keywords["variant"]))
     kernels = attention_kernels(arch, max_requests=64, max_query_tokens=4096, **heads, **keywords)
+    return compile_kernels(arch, kernels)
+
+
+def compile_kernels(arch, kernels):
     assert kernels
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         logs = list(pool.map(lambda kernel: kernel.compile()[0], kernels))
@@ -105,6 +182,10 @@ def test_plan_compiles(arch, options):
     compile_plan(arch, options)
 
 
+def test_deepseek_kernels_compile(arch, name):
+    compile_kernels(arch, DEEPSEEK[name](arch))
+
+
 def test_nvrtc_names_the_line_of_a_variants_error():
     broken = pagewarp.Variant("bool keep(Place at) {\n  return at.missing;\n}")
     spec = {"query_heads": 2, "kv_heads": 2, "head_dim": 64, "max_query_tokens": 1}
@@ -115,6 +196,15 @@ def test_nvrtc_names_the_line_of_a_variants_error():
 
 @pytest.mark.parametrize("options", TUNED, ids=name_of)
 def test_tuned_plan_compiles_to_fast_code(options):
-    for log in compile_plan(90, options):
+    assert_fast(compile_plan(90, options))
+
+
+@pytest.mark.parametrize("tuned", TUNED_DEEPSEEK)
+def test_tuned_deepseek_kernels_compile_to_fast_code(tuned):
+    assert_fast(compile_kernels(90, DEEPSEEK[tuned](90)))
+
+
+def assert_fast(logs):
+    for log in logs:
         assert "bytes spill" in log, f"the log has no report to judge:\n{log}"
         assert not SLOW_CODE.search(log), log
