@@ -3,9 +3,12 @@
 import os
 import random
 import re
+import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import product
+from pathlib import Path
 
 import pytest
 from harness import variants
@@ -14,6 +17,7 @@ from harness.step import library_variant
 
 import pagewarp
 from pagewarp import _deepseek_kernels as deepseek
+from pagewarp import _native
 from pagewarp._compile import FEATURES, attention_kernels
 
 ARCHS = (80, 86, 89, 90, 100, 120)
@@ -101,23 +105,25 @@ DEEPSEEK = {
     },
 }
 TUNED_DEEPSEEK = (
-    *(
-        "mla-bfloat16-16-bit",
-        "mla-bfloat16-fp8",
-        "sparse_mla-bfloat16-16-bit",
-        "sparse_mla-bfloat16-records",
-    ),
-    *("indexer-fp8-h64-1", "indexer-fp8-h64-2", "indexer-fp8-h64-ragged"),
-    *(
-        "indexer_schedule",
-        "top_k-float32",
-        "append_mla-bfloat16-records",
-        "append_indexer-bfloat16-fp4",
-    ),
+    "mla-bfloat16-16-bit",
+    "mla-bfloat16-fp8",
+    "sparse_mla-bfloat16-16-bit",
+    "sparse_mla-bfloat16-records",
+    "indexer-fp8-h64-1",
+    "indexer-fp8-h64-2",
+    "indexer-fp8-h64-ragged",
+    "indexer_schedule",
+    "top_k-float32",
+    "append_mla-bfloat16-records",
+    "append_indexer-bfloat16-fp4",
 )
 
 # ptxas reports these as mere information.
 SLOW_CODE = re.compile(r"[1-9]\d* bytes spill|Performance Loss|injected|setmaxnreg.*ignored")
+# ptxas 13.0 can give a cp.async that has an L2 policy a descriptor in an odd register. It says
+# nothing, and the GPU stops with "illegal instruction". A warp-uniform addend in the shared address
+# brings it on.
+ILLEGAL_COPY = re.compile(r"LDGSTS.*desc\[UR\d*[13579]\].*")
 
 
 def name_of(value):
@@ -182,8 +188,24 @@ def test_plan_compiles(arch, options):
     compile_plan(arch, options)
 
 
-def test_deepseek_kernels_compile(arch, name):
-    compile_kernels(arch, DEEPSEEK[name](arch))
+def assert_legal_copies(logs, folder):
+    """A cache entry is a header line, the cubin, and its log."""
+    tools = _native._package_folders("nvidia")
+    path = os.pathsep.join([*(str(root / "cu13/bin") for root in tools), os.environ["PATH"]])
+    if not shutil.which("cuobjdump", path=path):
+        pytest.skip("it compiles, but reading its instructions needs cuobjdump")
+    cache, cubin = Path(_native.function("describe_cache")()[0]), folder / "kernel.cubin"
+    entries = sorted(cache.glob("*/*.kernel"), key=os.path.getmtime, reverse=True)
+    for log in map(str.encode, logs):
+        entry = next(data for data in map(Path.read_bytes, entries) if data.endswith(log))
+        cubin.write_bytes(entry.partition(b"\n")[2].removesuffix(log))
+        code = subprocess.check_output(["cuobjdump", "-sass", cubin], env={"PATH": path}, text=True)
+        assert "EXIT" in code
+        assert not ILLEGAL_COPY.findall(code)
+
+
+def test_deepseek_kernels_compile(arch, name, tmp_path):
+    assert_legal_copies(compile_kernels(arch, DEEPSEEK[name](arch)), tmp_path)
 
 
 def test_nvrtc_names_the_line_of_a_variants_error():
@@ -200,8 +222,10 @@ def test_tuned_plan_compiles_to_fast_code(options):
 
 
 @pytest.mark.parametrize("tuned", TUNED_DEEPSEEK)
-def test_tuned_deepseek_kernels_compile_to_fast_code(tuned):
-    assert_fast(compile_kernels(90, DEEPSEEK[tuned](90)))
+def test_tuned_deepseek_kernels_compile_to_fast_code(tuned, tmp_path):
+    logs = compile_kernels(90, DEEPSEEK[tuned](90))
+    assert_fast(logs)
+    assert_legal_copies(logs, tmp_path)
 
 
 def assert_fast(logs):
