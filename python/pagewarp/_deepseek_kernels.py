@@ -36,7 +36,10 @@ def append_indexer_kernels(arch: int, dtype: str, fp4: bool) -> list[Kernel]:
 def indexer_kernels(
     arch: int, fp4: bool, heads: int, tokens: int | None, kernel_set: str | None = None
 ) -> list[Kernel]:
-    """Of the logits, for `tokens` query rows a request, or for ragged keys if that is None."""
+    """Of the logits, for `tokens` query rows a request, or for ragged keys if that is None.
+
+    The first writes float32, and the second 16 bits.
+    """
     kernels = _listed("indexer_kernels", arch, kernel_set, fp4, tokens is None, heads, tokens or 1)
     return [kernel for kernel in kernels if kernel.entry != _SCHEDULE]
 

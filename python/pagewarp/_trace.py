@@ -193,8 +193,11 @@ def _deepseek_kernels_of(call: dict[str, Any], arch: int) -> list[_compile.Kerne
         return deepseek.indexer_schedule_kernels(arch)
     if operation == "top_k":
         return deepseek.top_k_kernels(arch, call["dtype"])
-    logits = deepseek.indexer_kernels(arch, call["fp4"], call["heads"], call["request_tokens"])
-    return logits + (deepseek.top_k_kernels(arch, "float32") if "k" in call else [])
+    form = call["fp4"], call["heads"], call["request_tokens"]
+    to_float32, to_half = deepseek.indexer_kernels(arch, *form)
+    if operation == "indexer_select":
+        return [to_float32, *deepseek.top_k_kernels(arch, "float32")]
+    return [to_float32 if call["out_dtype"] == "float32" else to_half]
 
 
 def _variant_of(recorded: dict[str, Any]) -> Variant:

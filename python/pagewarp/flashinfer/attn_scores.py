@@ -155,4 +155,4 @@ def precompile_paged_mqa_logits(
     output_dtypes: Sequence[torch.dtype] | None = None,
     batch_sizes: Sequence[int] | None = None,
 ) -> None:
-    """Does nothing. No batch size or output type compiles; `pagewarp precompile` does the rest."""
+    """Does nothing. No batch size compiles, and `pagewarp precompile` fills the cache."""
