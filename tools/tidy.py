@@ -87,9 +87,9 @@ def sample_kernels() -> dict[str, _compile.Kernel]:
         groups[f"paged_fp4_sm{arch}"] = deepseek.indexer_kernels(arch, True, 64, 2, "auto")
         groups[f"ragged_fp8_sm{arch}"] = deepseek.indexer_kernels(arch, False, 32, None, "auto")
     distinct = {
-        (kernel.text, kernel.feature_arch): (f"{kernel.entry}_{group}", kernel)
+        (kernel.text, kernel.feature_arch): (f"{kernel.entry}_{group}_{index}", kernel)
         for group, kernels in groups.items()
-        for kernel in kernels
+        for index, kernel in enumerate(kernels)
     }
     return dict(distinct.values())
 
