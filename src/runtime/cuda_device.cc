@@ -161,7 +161,8 @@ Kernel CudaDevice::State::load_module(const KernelSource& source, const std::str
   return {.function = function,
           .threads = source.threads,
           .shared_bytes = source.shared_bytes,
-          .dependent_launch = source.feature_arch >= kHopperArch};
+          .dependent_launch = source.feature_arch >= kHopperArch,
+          .cluster = source.cluster};
 }
 
 CudaDevice& CudaDevice::get(int index) {
@@ -208,13 +209,20 @@ std::vector<Kernel> CudaDevice::load(std::span<const KernelSource> sources) {
 
 void CudaDevice::launch(const Kernel& kernel, int blocks, const void* args, Stream stream) {
   if (blocks == 0) return;
-  cu::LaunchAttribute overlap{.id = cu::kLaunchProgrammaticSerialization, .value = {1}};
+  std::array<cu::LaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (kernel.dependent_launch) {
+    attributes[count++] = {.id = cu::kLaunchProgrammaticSerialization, .value = {1}};
+  }
+  if (kernel.cluster > 1) {
+    attributes[count++] = {.id = cu::kLaunchClusterSize, .value = {kernel.cluster, 1, 1}};
+  }
   const cu::LaunchConfig config{.grid = {static_cast<unsigned>(blocks), 1, 1},
                                 .block = {static_cast<unsigned>(kernel.threads), 1, 1},
                                 .shared_bytes = static_cast<unsigned>(kernel.shared_bytes),
                                 .stream = stream,
-                                .attributes = &overlap,
-                                .attribute_count = kernel.dependent_launch ? 1U : 0U};
+                                .attributes = attributes.data(),
+                                .attribute_count = count};
   void* parameter = const_cast<void*>(args);
   const Driver& driver = state_->driver;
   const ContextScope scope = state_->enter();

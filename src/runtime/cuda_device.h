@@ -22,6 +22,7 @@ struct Kernel {
   int threads = 0;
   int shared_bytes = 0;
   bool dependent_launch = false;  ///< It may start before the previous kernel has ended.
+  int cluster = 1;
 };
 
 /// A box of a strided array of up to five axes, innermost first, for TMA. The box lands in shared

@@ -27,6 +27,7 @@ inline constexpr int kFunctionSharedCarveOut = 9;
 inline constexpr int kCarveOutMaxShared = 100;
 
 inline constexpr int kCaptureModeRelaxed = 2;
+inline constexpr int kLaunchClusterSize = 4;
 inline constexpr int kLaunchProgrammaticSerialization = 6;
 
 inline constexpr int kTensorMapUInt8 = 0;
@@ -39,7 +40,8 @@ inline constexpr std::size_t kTensorMapAlignment = 128;
 
 struct LaunchAttribute {
   int id;
-  alignas(8) std::array<int, 16> value;  ///< A union; the attribute that we set is its first int.
+  alignas(
+      8) std::array<int, 16> value;  ///< A union; the attributes that we set are its first ints.
 };
 
 struct LaunchConfig {

@@ -13,6 +13,7 @@ struct KernelSource {
   int feature_arch = 0;  ///< Reaches the source as the macro PW_FEATURE_ARCH.
   int threads = 0;
   int shared_bytes = 0;  ///< Dynamic. No kernel has static shared memory.
+  int cluster = 1;       ///< Blocks in a cluster (sm_90). A launch has a multiple of it.
 
   friend auto operator<=>(const KernelSource&, const KernelSource&) = default;
 };

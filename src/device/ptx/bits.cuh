@@ -12,4 +12,11 @@ PW_INLINE u32 blend_bits(u32 mask, u32 set, u32 clear) {
   return bits;
 }
 
+/// (word & mask) | bits.
+PW_INLINE u32 and_or(u32 word, u32 mask, u32 bits) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(word), "r"(mask), "r"(bits));
+  return result;
+}
+
 }  // namespace pagewarp::ptx

@@ -77,17 +77,39 @@ PW_INLINE float float_from_f16(u32 pair) {
   return value;
 }
 
-/// Multiplies two pairs of a 16-bit type, to nearest even. Subnormal numbers are kept.
+// Arithmetic on pairs of a 16-bit type, rounded once, to nearest even. Subnormal numbers are kept.
+
+/// a * b + c.
+template <Element kType>
+PW_INLINE u32 fma_pairs(u32 a, u32 b, u32 c) {
+  static_assert(element_bytes(kType) == 2);
+  u32 result;
+  if constexpr (kType == Element::kF16) {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  }
+  return result;
+}
+
+/// Adding -0 changes nothing, and sm_80 has no plain product of bf16.
 template <Element kType>
 PW_INLINE u32 multiply_pairs(u32 a, u32 b) {
-  static_assert(element_bytes(kType) == 2);
-  u32 product;  // Adding -0 changes nothing, and sm_80 has no plain product of bf16.
+  return fma_pairs<kType>(a, b, 0x80008000U);
+}
+
+/// a - b.
+template <Element kType>
+PW_INLINE u32 subtract_pairs(u32 a, u32 b) {
+  u32 result;
   if constexpr (kType == Element::kF16) {
-    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000U));
+    asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  } else if constexpr (kType == Element::kBF16 && PW_FEATURE_ARCH >= 90) {
+    asm("sub.rn.bf16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
   } else {
-    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000U));
+    result = fma_pairs<kType>(b, 0xBF80BF80U, a);  // The constant is a pair of -1.
   }
-  return product;
+  return result;
 }
 
 /// Byte i of the result is the byte of (b, a) that nibble i of `selector` names: 0 to 3 in `a`, 4

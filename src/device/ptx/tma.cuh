@@ -42,6 +42,16 @@ PW_INLINE void tma_copy(SharedAddress target, const void* source, int bytes,
       : "memory");
 }
 
+/// The same, under an L2 policy.
+PW_INLINE void tma_copy(SharedAddress target, const void* source, int bytes, SharedAddress barrier,
+                        u64 policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1], %2, [%3], %4;" ::"r"(target),
+      "l"(source), "r"(bytes), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
 /// A hint to bring a run of valid bytes into L2. Address and size are multiples of 16.
 PW_INLINE void tma_prefetch(const void* source, int bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));

@@ -32,11 +32,19 @@ PW_INLINE void pin_registers(u32 (&values)[kCount]) {
   for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(values[i])::"memory");
 }
 
+template <int kCount>
+PW_INLINE void pin_registers(int (&values)[kCount]) {
+  PW_UNROLL
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(values[i])::"memory");
+}
+
 // An asm statement must spell out its operands, so each N has its own. PW_SLOTS_N names the
-// accumulator's operands, PW_BIND_N binds them, and PW_EACH_N gives the numbers of the next seven.
+// accumulator's operands, PW_BIND_N binds them, and PW_EACH_N gives the numbers of the next eight.
+// Each file that uses them defines PW_SUM, the constraint of an accumulator's register.
 // clang-format off
-#define PW_BIND8(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3]), \
-                    "+f"(d[(i) + 4]), "+f"(d[(i) + 5]), "+f"(d[(i) + 6]), "+f"(d[(i) + 7])
+#define PW_SUM "+f"
+#define PW_BIND8(i) PW_SUM(d[i]), PW_SUM(d[(i) + 1]), PW_SUM(d[(i) + 2]), PW_SUM(d[(i) + 3]), \
+                    PW_SUM(d[(i) + 4]), PW_SUM(d[(i) + 5]), PW_SUM(d[(i) + 6]), PW_SUM(d[(i) + 7])
 #define PW_SLOTS_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define PW_SLOTS_32 PW_SLOTS_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define PW_SLOTS_48 PW_SLOTS_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
@@ -70,22 +78,22 @@ PW_INLINE void pin_registers(u32 (&values)[kCount]) {
 #define PW_BIND_240 PW_BIND_224, PW_BIND8(112)
 #define PW_BIND_256 PW_BIND_240, PW_BIND8(120)
 #define PW_EACH_N(X, type) \
-  X(type, 16, 8, 9, 10, 11, 12, 13, 14) \
-  X(type, 32, 16, 17, 18, 19, 20, 21, 22) \
-  X(type, 48, 24, 25, 26, 27, 28, 29, 30) \
-  X(type, 64, 32, 33, 34, 35, 36, 37, 38) \
-  X(type, 80, 40, 41, 42, 43, 44, 45, 46) \
-  X(type, 96, 48, 49, 50, 51, 52, 53, 54) \
-  X(type, 112, 56, 57, 58, 59, 60, 61, 62) \
-  X(type, 128, 64, 65, 66, 67, 68, 69, 70) \
-  X(type, 144, 72, 73, 74, 75, 76, 77, 78) \
-  X(type, 160, 80, 81, 82, 83, 84, 85, 86) \
-  X(type, 176, 88, 89, 90, 91, 92, 93, 94) \
-  X(type, 192, 96, 97, 98, 99, 100, 101, 102) \
-  X(type, 208, 104, 105, 106, 107, 108, 109, 110) \
-  X(type, 224, 112, 113, 114, 115, 116, 117, 118) \
-  X(type, 240, 120, 121, 122, 123, 124, 125, 126) \
-  X(type, 256, 128, 129, 130, 131, 132, 133, 134)
+  X(type, 16, 8, 9, 10, 11, 12, 13, 14, 15) \
+  X(type, 32, 16, 17, 18, 19, 20, 21, 22, 23) \
+  X(type, 48, 24, 25, 26, 27, 28, 29, 30, 31) \
+  X(type, 64, 32, 33, 34, 35, 36, 37, 38, 39) \
+  X(type, 80, 40, 41, 42, 43, 44, 45, 46, 47) \
+  X(type, 96, 48, 49, 50, 51, 52, 53, 54, 55) \
+  X(type, 112, 56, 57, 58, 59, 60, 61, 62, 63) \
+  X(type, 128, 64, 65, 66, 67, 68, 69, 70, 71) \
+  X(type, 144, 72, 73, 74, 75, 76, 77, 78, 79) \
+  X(type, 160, 80, 81, 82, 83, 84, 85, 86, 87) \
+  X(type, 176, 88, 89, 90, 91, 92, 93, 94, 95) \
+  X(type, 192, 96, 97, 98, 99, 100, 101, 102, 103) \
+  X(type, 208, 104, 105, 106, 107, 108, 109, 110, 111) \
+  X(type, 224, 112, 113, 114, 115, 116, 117, 118, 119) \
+  X(type, 240, 120, 121, 122, 123, 124, 125, 126, 127) \
+  X(type, 256, 128, 129, 130, 131, 132, 133, 134, 135)
 
 // 16-bit types end in the flags that transpose operands; FP8 types have none.
 #define PW_TYPES_F16 "k16.f32.f16.f16"
@@ -97,7 +105,7 @@ PW_INLINE void pin_registers(u32 (&values)[kCount]) {
 #define PW_FLAGS_E4M3(flags)
 #define PW_FLAGS_E5M2(flags)
 
-#define PW_WGMMA_SHARED(type, n, i0, i1, i2, i3, i4, i5, i6)                                 \
+#define PW_WGMMA_SHARED(type, n, i0, i1, i2, i3, i4, i5, i6, i7)                             \
   if constexpr (kType == Element::k##type && kCount * 2 == (n))                              \
     asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %" #i2 ", 0;\n"                           \
                  "wgmma.mma_async.sync.aligned.m64n" #n PW_TYPES_##type " {" PW_SLOTS_##n    \
@@ -105,7 +113,7 @@ PW_INLINE void pin_registers(u32 (&values)[kCount]) {
                  : PW_BIND_##n                                                               \
                  : "l"(a), "l"(b), "r"(int{accumulate}), "n"(int{kTransposeB}));
 
-#define PW_WGMMA_REGISTERS(type, n, i0, i1, i2, i3, i4, i5, i6)                              \
+#define PW_WGMMA_REGISTERS(type, n, i0, i1, i2, i3, i4, i5, i6, i7)                          \
   if constexpr (kType == Element::k##type && kCount * 2 == (n))                              \
     asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %" #i5 ", 0;\n"                           \
                  "wgmma.mma_async.sync.aligned.m64n" #n PW_TYPES_##type " {" PW_SLOTS_##n    \
@@ -136,5 +144,7 @@ PW_INLINE void wgmma(float (&d)[kCount], const u32 (&a)[4], u64 b, bool accumula
   static_assert(kIsWgmmaForm<kType, kTransposeB, kCount>);
   PW_EACH_FORM(PW_WGMMA_REGISTERS)
 }
+
+#undef PW_SUM
 
 }  // namespace pagewarp::ptx
