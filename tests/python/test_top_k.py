@@ -92,6 +92,7 @@ def hard_rows(columns, k, dtype, seed=0):
         "falling": x.sort(descending=True).values,
         "clustered": x + 8 * ((at - columns // 3).abs() < k // 2),
         "periodic": x + 8 * (at % 64 == 5),
+        "equal neighbours": x[at // 8],
         "smooth": x.cumsum(0),
         "one finite": torch.where(at == columns // 2, x, -math.inf),
         "barely k finite": torch.where(chance < 1.1 * k / columns, x, -math.inf),
@@ -149,17 +150,22 @@ def test_a_short_row_beside_a_long_one(target):
     check(target, normal(3, 131072), 2048, lengths=ints([4000, 131072, 2048]))
 
 
-@pytest.mark.parametrize("elsewhere", [-1, 1])
+@pytest.mark.parametrize("elsewhere", [-20, -0.5, 0.5, 20])
 @pytest.mark.parametrize("sampled", ["distinct", "equal"])
 def test_a_sample_that_misleads(target, sampled, elsewhere):
-    """The kernel's sample sees only scores that are all above, or all below, the others."""
+    """The scores that the kernel samples are higher or lower than the others."""
     columns = 65536
-    stretch = np.arange(1024, dtype=np.uint64)
-    fraction = stretch << 22 | (stretch * 0x9E3779B9 & 0xFFFFFFFF) >> 10
-    fours = torch.from_numpy((fraction * (columns // 4) >> 32).astype(np.int64))
-    scores = normal(1, columns) + 20 * elsewhere
-    scores.view(-1, 4)[fours] = normal(1024, 4) if sampled == "distinct" else 0.0
+    stretch = np.arange(512, dtype=np.uint64)
+    fraction = stretch << 23 | (stretch * 0x9E3779B9 & 0xFFFFFFFF) >> 9
+    sectors = torch.from_numpy((fraction * (columns // 8) >> 32).astype(np.int64))
+    scores = normal(1, columns) + elsewhere
+    scores.view(-1, 8)[sectors] = normal(512, 8, seed=1) if sampled == "distinct" else 0.0
     check(target, scores, 4200)
+
+
+def test_runs_of_equal_scores(target):
+    """They make the sample worth less, so some of these rows take a second attempt."""
+    check(target, normal(64, 8192).repeat_interleave(8, 1), 2048)
 
 
 @every_kernel_set

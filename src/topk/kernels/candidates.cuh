@@ -1,105 +1,28 @@
-// Shrinks a long row to a list that fits in a block's registers: the scores that reach a threshold
-// which was guessed from a sample.
+// Shrinks a long row to a list that fits in a block's registers: the scores that reach a threshold.
 #pragma once
 
 #include "device/block_scan.cuh"
 #include "device/block_sums.cuh"
-#include "device/held_keys.cuh"
-#include "device/key_search.cuh"
-#include "device/order_key.h"
-#include "device/ptx/cp_async.cuh"
 #include "device/ptx/math.cuh"
 #include "device/ptx/memory.cuh"
 #include "device/ptx/thread.cuh"
 #include "device/row_stream.cuh"
 #include "device/types.h"
 #include "device/warp.cuh"
-#include "topk/kernels/output.cuh"
 #include "topk/kernels/problem.h"
+#include "topk/kernels/types.cuh"
 
 namespace pagewarp::topk {
-
-static_assert(kLeastSample == 4 * 2 * kMaxThreads);
-
-using Stream = RowStream<kConfig.type, kConfig.ring_bytes>;
-
-struct Threshold {
-  u32 key;          ///< Of a number.
-  u32 crowded_key;  ///< One that fills much of the row and is just too low to pass, or kNoKey.
-};
-
-/// Four adjacent scores from each of many equal stretches of a row.
-class Sample {
- public:
-  PW_INLINE Sample(const Row& row, int k, ptx::SharedAddress shared, SharedLayout layout)
-      : buffer_(shared + layout.candidates()),
-        threads_(layout.threads),
-        fours_(layout.threads < kMaxThreads || row.length() > kLongRow ? 4 : 2) {
-    const float share = static_cast<float>(4 * fours_ * layout.threads) *
-                        ptx::reciprocal(static_cast<float>(row.length()));
-    const float expected = static_cast<float>(k) * share;
-    const float deviation = ptx::exp2(0.5F * ptx::log2(expected));
-    rank_ = static_cast<int>(expected + (kDeviations * deviation)) + kSpareRanks;
-    room_ = static_cast<int>(static_cast<float>(layout.capacity()) * share);
-  }
-
-  /// Whether the scores that reach the threshold are likely to fit in the list.
-  [[nodiscard]] PW_INLINE bool is_promising() const { return rank_ + slack() <= room_; }
-
-  /// Starts the copies. Each has a scattered place in its stretch, lest a period in the row
-  /// mislead.
-  PW_INLINE void start(const Row& row) const {
-    constexpr int kVectorPlaces = 16 / Row::kBytes;
-    const int first = ceil_div(row.first, kVectorPlaces);
-    const u32 vectors = (row.end / kVectorPlaces) - first;
-    const int fraction_bits = ptx::leading_zeros(fours_ * threads_) + 1;
-    PW_UNROLL
-    for (int i = 0; i < HeldKeys::kMaxFours; ++i) {
-      if (i >= fours_) break;
-      const u32 stretch = (i * threads_) + ptx::thread_index();
-      const u32 fraction =
-          (stretch << fraction_bits) | (stretch * 0x9E3779B9U >> (32 - fraction_bits));
-      const auto vector = static_cast<int>(u64{fraction} * vectors >> 32);
-      ptx::copy_async(address_of(i), row.address((first + vector) * kVectorPlaces), true);
-    }
-    ptx::commit_copies();
-  }
-
-  /// One that k scores of the row very likely reach, unless it has a crowded key. A pass of the
-  /// stream must have been started since `start`.
-  PW_INLINE Threshold threshold(KeySearch& search) const {
-    HeldKeys held{{}, fours_};
-    ptx::wait_copies<Stream::kStages>();
-    held.set_from<kConfig.type>([&](int four) { return address_of(four); });
-    const KeyCut cut = search.find(held, kNanKey, Key::kHighest, rank_, slack());
-    if (rank_ - cut.take + cut.count <= room_) return {greater(cut.low, Key::kLowest), kNoKey};
-    if (cut.high == Key::kHighest) return {Key::kHighest, kNoKey};
-    return {greater(cut.high + 1, Key::kLowest), cut.high};
-  }
-
- private:
-  static constexpr int kLongRow = 1 << 18;  ///< Longer ones get twice kLeastSample.
-
-  [[nodiscard]] PW_INLINE int slack() const { return rank_ / 8; }
-
-  [[nodiscard]] PW_INLINE ptx::SharedAddress address_of(int four) const {
-    return buffer_ + (16 * ((four * threads_) + ptx::thread_index()));
-  }
-
-  ptx::SharedAddress buffer_;
-  int threads_;
-  int fours_;
-  int rank_;  ///< In the sample, of the threshold.
-  int room_;  ///< The rank in the sample at which the list would be full.
-};
 
 /// Warps append the candidates of each chunk wherever the list has got to, so that none waits for
 /// another. The chunks are then moved into column order, into the memory of the rings.
 class Candidates {
  public:
-  /// A block-wide barrier must follow.
   PW_INLINE Candidates(ptx::SharedAddress shared, SharedLayout layout)
-      : shared_(shared), layout_(layout) {
+      : shared_(shared), layout_(layout) {}
+
+  /// A block-wide barrier must come between this and `collect`.
+  PW_INLINE void clear() const {
     ptx::store_shared(own_chunks(), Vector<int, 4>{});
     if (ptx::thread_index() == 0) {
       ptx::store_shared(count_address(), 0);

@@ -5,21 +5,16 @@
 #include "device/block_sums.cuh"
 #include "device/held_keys.cuh"
 #include "device/key_search.cuh"
-#include "device/order_key.h"
 #include "device/ptx/math.cuh"
 #include "device/ptx/memory.cuh"
 #include "device/ptx/thread.cuh"
 #include "device/row_stream.cuh"
-#include "device/score_row.cuh"
 #include "device/types.h"
 #include "device/warp.cuh"
 #include "topk/kernels/problem.h"
+#include "topk/kernels/types.cuh"
 
 namespace pagewarp::topk {
-
-using Row = ScoreRow<kConfig.type>;
-using Run = ScoreRun<kConfig.type>;
-using Key = OrderKey<kConfig.type>;
 
 PW_INLINE void report(const Problem& problem, u32 fault) {
   if (problem.status != nullptr) ptx::atomic_or_global(problem.status, fault);

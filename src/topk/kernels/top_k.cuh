@@ -3,7 +3,8 @@
 // - One of at most k scores is listed.
 // - One that fits in the block's registers is searched there.
 // - A longer one is read once, for the scores that reach a threshold guessed from a sample. If they
-//   are at least k and fit in the registers, they hold the answer and are searched likewise.
+//   are at least k and fit in the registers, they hold the answer and are searched likewise. If
+//   not, their count corrects the guess for a second attempt.
 // - If they are too few because one value fills much of the row, as a mask's -inf does, a second
 //   pass counts that value, and a third writes the picks.
 // - Otherwise the search reads the row in each of its rounds, and once more to write the picks.
@@ -25,6 +26,8 @@
 #include "topk/kernels/candidates.cuh"
 #include "topk/kernels/output.cuh"
 #include "topk/kernels/problem.h"
+#include "topk/kernels/sample.cuh"
+#include "topk/kernels/types.cuh"
 
 namespace pagewarp::topk {
 
@@ -56,6 +59,8 @@ class Selection {
   }
 
  private:
+  static constexpr int kAttempts = 2;
+
   [[nodiscard]] PW_INLINE SharedLayout layout() const { return {problem_.threads}; }
 
   /// Picks from keys that are all from `low` to `high`.
@@ -75,20 +80,35 @@ class Selection {
   /// Returns false, having written nothing, if the candidates are too few or too many. If a crowded
   /// key may make up for too few, it sets `crowded`, but for its count.
   PW_INLINE bool from_candidates(const Stream& stream, KeyCut& crowded) {
-    const Sample sample(row_, problem_.k, shared_, layout());
-    if (!sample.is_promising() || !Candidates::can_list(row_, layout())) return false;
-    sample.start(row_);
-    stream.start();
+    if (!Candidates::can_list(row_, layout())) return false;
+    const int k = problem_.k;
     const Candidates candidates(shared_, layout());
-    const auto [threshold, crowded_key] = sample.threshold(search_);
-    const int count = candidates.collect(stream, threshold);
-    if (count < problem_.k) crowded = {crowded_key, crowded_key, problem_.k - count, 0};
-    if (count < problem_.k || count > layout().capacity()) return false;
+    Sample sample(row_, k, shared_, layout());
+    PW_NO_UNROLL
+    for (int attempt = 0; attempt < kAttempts && sample.is_promising(); ++attempt) {
+      sample.start(row_);
+      stream.start();
+      candidates.clear();
+      const Threshold threshold = sample.threshold(search_);
+      const int count = candidates.collect(stream, threshold.key);
+      if (count >= k && count <= layout().capacity()) {
+        from_list(candidates, count, threshold.key);
+        return true;
+      }
+      if (count < k && threshold.crowded_key != kNoKey) {
+        crowded = {threshold.crowded_key, threshold.crowded_key, k - count, 0};
+        return false;
+      }
+      sample.correct(threshold, count, k);
+      ptx::sync_block();  // Every thread has read the count before it is cleared.
+    }
+    return false;
+  }
 
-    const u32 highest = candidates.put_in_order(count, threshold, sums_);
+  PW_INLINE void from_list(const Candidates& candidates, int count, u32 lowest) {
+    const u32 highest = candidates.put_in_order(count, lowest, sums_);
     const HeldKeys held = HeldKeys::of_list(candidates.keys(), count, problem_.threads);
-    from_keys(held, threshold, highest, [&](int entry) { return candidates.places()[entry]; });
-    return true;
+    from_keys(held, lowest, highest, [&](int entry) { return candidates.places()[entry]; });
   }
 
   PW_INLINE int count_reaching(const Stream& stream, u32 key) {
