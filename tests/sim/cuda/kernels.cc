@@ -55,15 +55,28 @@ void check_launch(const cu::LaunchConfig& config, const Function& function) {
           " bytes");
 }
 
-bool is_dependent(const cu::LaunchConfig& config) {
-  bool dependent = false;
+int cluster_size(const cu::LaunchAttribute& attribute, const Launch& launch) {
+  const int size = attribute.value[0];
+  if (launch.kernel->feature_arch < 90) fail("kernel ", launch.name, ": clusters need sm_90");
+  if (size < 1 || size > kMaxClusterBlocks || attribute.value[1] != 1 || attribute.value[2] != 1 ||
+      launch.blocks % size != 0) {
+    fail("kernel ", launch.name, ": a cluster must be a row of 1 to ", kMaxClusterBlocks,
+         " blocks that divides the grid's ", launch.blocks, ", and it has ", size);
+  }
+  return size;
+}
+
+void apply_attributes(const cu::LaunchConfig& config, Launch& launch) {
   for (const cu::LaunchAttribute& attribute :
        std::span(config.attributes, config.attribute_count)) {
-    if (attribute.id != cu::kLaunchProgrammaticSerialization)
+    if (attribute.id == cu::kLaunchProgrammaticSerialization) {
+      launch.dependent = attribute.value[0] != 0;
+    } else if (attribute.id == cu::kLaunchClusterSize) {
+      launch.cluster = cluster_size(attribute, launch);
+    } else {
       fail("launch attribute ", attribute.id, " is not modelled");
-    dependent = attribute.value[0] != 0;
+    }
   }
-  return dependent;
 }
 
 /// Launches differ in their order of events, and a new seed starts the sequence again.
@@ -112,15 +125,15 @@ PAGEWARP_SIM_EXPORT cu::Result cuLaunchKernelEx(const cu::LaunchConfig* config, 
   return driver_call(kLaunchFailed, [&](DriverState& state) {
     const Function& function = *static_cast<const Function*>(handle);
     check_launch(*config, function);
-    const Launch launch{.name = function.name,
-                        .kernel = function.kernel,
-                        .device = function.device,
-                        .blocks = static_cast<int>(config->grid[0]),
-                        .threads = static_cast<int>(config->block[0]),
-                        .shared_bytes = static_cast<int>(config->shared_bytes),
-                        .dependent = is_dependent(*config),
-                        .args = parameters[0],
-                        .id = ++state.launches};
+    Launch launch{.name = function.name,
+                  .kernel = function.kernel,
+                  .device = function.device,
+                  .blocks = static_cast<int>(config->grid[0]),
+                  .threads = static_cast<int>(config->block[0]),
+                  .shared_bytes = static_cast<int>(config->shared_bytes),
+                  .args = parameters[0],
+                  .id = ++state.launches};
+    apply_attributes(*config, launch);
     run(launch, state.memory, state.streams[{launch.device, config->stream}], seeded_random(state));
   });
 }

@@ -3,7 +3,6 @@
 #include <array>
 #include <cstring>
 
-#include "instructions/fragments.h"
 #include "machine/fault.h"
 
 namespace pagewarp::sim {
@@ -50,14 +49,14 @@ class Layout {
 
 }  // namespace
 
-SharedOperand::SharedOperand(SharedMemory& shared, u64 descriptor, int width, bool k_major,
-                             int thread)
-    : elements_(static_cast<std::size_t>(width) * kDepth),
-      mn_stride_(k_major ? kDepth : 1),
+SharedOperand::SharedOperand(SharedMemory& shared, u64 descriptor, int width, int depth,
+                             bool k_major, int thread)
+    : elements_(static_cast<std::size_t>(width) * depth),
+      mn_stride_(k_major ? depth : 1),
       k_stride_(k_major ? 1 : width) {
   const Layout layout(descriptor);
-  const int lines = k_major ? width : kDepth;
-  const int chunks_per_line = (k_major ? kDepth : width) / kChunkElements;
+  const int lines = k_major ? width : depth;
+  const int chunks_per_line = (k_major ? depth : width) / kChunkElements;
   addresses_.reserve(elements_.size() / kChunkElements);
   for (int line = 0; line < lines; ++line) {
     for (int chunk = 0; chunk < chunks_per_line; ++chunk) {

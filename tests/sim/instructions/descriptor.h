@@ -7,13 +7,14 @@
 
 namespace pagewarp::sim {
 
-/// `width` x 16 units of 16 bits, where `width` is M or N.
+/// `width` x `depth` units of 16 bits, where `width` is M or N.
 class SharedOperand {
  public:
   SharedOperand() = default;
 
   /// Reads it for `thread`. Throws Fault for a bad descriptor, a bad address or a missing fence.
-  SharedOperand(SharedMemory& shared, u64 descriptor, int width, bool k_major, int thread);
+  SharedOperand(SharedMemory& shared, u64 descriptor, int width, int depth, bool k_major,
+                int thread);
 
   /// Throws Fault if shared memory no longer holds what was read.
   void check_unchanged(SharedMemory& shared) const;

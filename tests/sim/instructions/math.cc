@@ -70,6 +70,19 @@ u32 round_pair_as(float low, float high) {
   return round_as<kType>(low) | round_as<kType>(high) << (8 * element_bytes(kType));
 }
 
+/// a * b + c for narrow numbers, with the last bit set if inexact, so that rounding it again to a
+/// narrow type gives what rounding once would.
+float fma_to_odd(double a, double b, double c) {
+  const double product = a * b;
+  const double sum = product + c;
+  const auto nearest = static_cast<float>(sum);
+  const double part_of_c = sum - product;
+  const double error = (sum - nearest) + ((product - (sum - part_of_c)) + (c - part_of_c));
+  if (error == 0 || !std::isfinite(nearest) || std::bit_cast<u32>(nearest) % 2 != 0) return nearest;
+  constexpr float kInfinity = std::numeric_limits<float>::infinity();
+  return std::nextafter(nearest, error > 0 ? kInfinity : -kInfinity);
+}
+
 /// By Element.
 const std::array kTables{make_table(kFormats[0]), make_table(kFormats[1]), make_table(kFormats[2]),
                          make_table(kFormats[3])};
@@ -87,11 +100,10 @@ u32 round_pair(Element type, float low, float high) {
                                 : round_pair_as<Element::kE5M2>(low, high);
 }
 
-// A float holds the product exactly, unless it overflows or rounds to zero in either type.
-u32 multiply_pairs(Element type, u32 a, u32 b) {
+u32 fma_pairs(Element type, u32 a, u32 b, u32 c) {
   const float* values = values_of(type);
-  return round_pair(type, values[a & 0xFFFF] * values[b & 0xFFFF],
-                    values[a >> 16] * values[b >> 16]);
+  return round_pair(type, fma_to_odd(values[a & 0xFFFF], values[b & 0xFFFF], values[c & 0xFFFF]),
+                    fma_to_odd(values[a >> 16], values[b >> 16], values[c >> 16]));
 }
 
 }  // namespace pagewarp::sim

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "machine/block.h"
+#include "machine/cluster.h"
 
 namespace pagewarp::sim {
 namespace {
@@ -79,6 +79,16 @@ void mbarrier_arrive(u32 barrier, int expected_bytes, Site site) {
   block.shared.send_fence(state.fence, block.thread().index);
   state.pending_bytes += expected_bytes;
   complete_arrival(block, index);
+  block.scheduler.yield();
+}
+
+void mbarrier_arrive_in(int rank, u32 barrier, Site site) {
+  Block& block = Block::enter("mbarrier_arrive_in", site, Needs::kSm90OrLater);
+  Block& target = block.cluster.live_block(rank);
+  const int index = find_mbarrier(target, barrier);
+  if (&target == &block)
+    block.shared.send_fence(block.mbarriers[index].fence, block.thread().index);
+  complete_arrival(target, index);
   block.scheduler.yield();
 }
 

@@ -2,6 +2,7 @@
 #include <cstring>
 
 #include "instructions/fragments.h"
+#include "instructions/numbers.h"
 #include "machine/block.h"
 
 namespace pagewarp::sim {
@@ -48,7 +49,7 @@ void spread_transposed_matrices(Lanes<MatrixLoad> lanes) {
   }
 }
 
-struct Product {
+struct DenseOperands {
   float* d;
   const u32* a;
   Vector<u32, 2> b;
@@ -79,7 +80,7 @@ struct Halves {
   }
 };
 
-PAGEWARP_SIM_VECTORISED void multiply(Lanes<Product> lanes, Element type) {
+PAGEWARP_SIM_VECTORISED void multiply(Lanes<DenseOperands> lanes, Element type) {
   Word8 a_pairs[kLanes / 2];  // The registers of two lanes each.
   Word8 b_pairs[kDepth / 2];  // By k / 2, then by column.
   for (int lane = 0; lane < kLanes; ++lane) {
@@ -114,6 +115,58 @@ PAGEWARP_SIM_VECTORISED void multiply(Lanes<Product> lanes, Element type) {
   }
 }
 
+struct IntegerOperands {
+  int* d;
+  const u32* a;
+  Vector<u32, 2> b;
+};
+
+PAGEWARP_SIM_VECTORISED void multiply_integers(Lanes<IntegerOperands> lanes) {
+  signed char a[16][32];
+  signed char b[8][32];
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const int quad = lane / 4;
+    const int k = 4 * (lane % 4);
+    for (int r = 0; r < 4; ++r)
+      std::memcpy(&a[quad + (8 * (r % 2))][k + (16 * (r / 2))], &lanes[lane].a[r], 4);
+    for (int r = 0; r < 2; ++r) std::memcpy(&b[quad][k + (16 * r)], &lanes[lane].b.at[r], 4);
+  }
+  for (int row = 0; row < 16; ++row) {
+    for (int column = 0; column < 8; ++column) {
+      int sum = 0;
+      for (int k = 0; k < 32; ++k) sum += a[row][k] * b[column][k];
+      add_wrapping(lanes[sum_lane(row, column)].d[sum_index(row, column)], sum);
+    }
+  }
+}
+
+struct SparseOperands {
+  float* d;
+  const u32* a;
+  const u32* b;
+  u32 positions;
+};
+
+void multiply_sparse(Lanes<SparseOperands> lanes, Element type, int selector) {
+  const NumberReader number(type, false);
+  Float8 b[2 * kDepth];
+  for (int k = 0; k < 2 * kDepth; ++k) {
+    for (int column = 0; column < 8; ++column)
+      b[k][column] = number(lanes[(4 * column) + (k / 2 % 4)].b[k / 8] >> (16 * (k % 2)), 0);
+  }
+  const auto registers_of = [&](int lane) { return lanes[lane].a; };
+  const auto positions_of = [&](int lane) { return lanes[lane].positions; };
+  for (int row = 0; row < 16; ++row) {
+    Float8 sums{};
+    for (int k = 0; k < kDepth; ++k) {
+      sums += number(unit_in_registers(registers_of, row, k), 0) *
+              b[column_of_survivor(positions_of, 1, selector, row, k)];
+    }
+    for (int column = 0; column < 8; ++column)
+      lanes[sum_lane(row, column)].d[sum_index(row, column)] += sums[column];
+  }
+}
+
 }  // namespace
 
 void load_matrices(u32* out, u32 row, bool transposed, Site site) {
@@ -122,28 +175,48 @@ void load_matrices(u32* out, u32 row, bool transposed, Site site) {
   block.scheduler.converge(mine, transposed ? spread_transposed_matrices : spread_matrices);
 }
 
-void store_matrices(u32 row, const u32* in, Site site) {
-  Block& block = Block::enter("store_matrices", site, Needs::kSm90OrLater);
+void store_matrices(u32 row, const u32* in, bool transposed, Site site) {
+  Block& block = Block::enter(transposed ? "store_matrices_transposed" : "store_matrices", site,
+                              Needs::kSm90OrLater);
   struct Operands {
     u32 row;
     const u32* in;
   } mine{row, in};
   block.shared.at(row, kChunkBytes, kChunkBytes);
-  block.scheduler.converge(mine, [&block](Lanes<Operands> lanes) {
+  block.scheduler.converge(mine, [&](Lanes<Operands> lanes) {
     const int first_thread = block.thread().warp() * kLanes;
     for (int lane = 0; lane < kLanes; ++lane) {
-      Word4 words{};
-      for (int place = 0; place < 4; ++place)
-        words[place] = lanes[(4 * (lane % 8)) + place].in[lane / 8];
-      block.shared.store(lanes[lane].row, &words, kChunkBytes, kChunkBytes, first_thread + lane);
+      Vector<u16, 8> units{};
+      for (int i = 0; i < 8; ++i) {
+        const int quad = transposed ? i : lane % 8;
+        const int column = transposed ? lane % 8 : i;
+        units.at[i] =
+            static_cast<u16>(lanes[(4 * quad) + (column / 2)].in[lane / 8] >> (16 * (column % 2)));
+      }
+      block.shared.store(lanes[lane].row, &units, kChunkBytes, kChunkBytes, first_thread + lane);
     }
   });
 }
 
 void mma(Element type, float* d, const u32* a, Vector<u32, 2> b, Site site) {
-  Product mine{d, a, b};
-  Block::enter("mma", site).scheduler.converge(mine, [&](Lanes<Product> lanes) {
+  DenseOperands mine{d, a, b};
+  Block::enter("mma", site).scheduler.converge(mine, [&](Lanes<DenseOperands> lanes) {
     multiply(lanes, type);
+  });
+}
+
+void mma_int8(int* d, const u32* a, Vector<u32, 2> b, Site site) {
+  IntegerOperands mine{d, a, b};
+  Block::enter("mma_int8", site).scheduler.converge(mine, [](Lanes<IntegerOperands> lanes) {
+    multiply_integers(lanes);
+  });
+}
+
+void mma_sparse(Element type, int selector, float* d, const u32* a, const u32* b, u32 positions,
+                Site site) {
+  SparseOperands mine{d, a, b, positions};
+  Block::enter("mma_sparse", site).scheduler.converge(mine, [&](Lanes<SparseOperands> lanes) {
+    multiply_sparse(lanes, type, selector);
   });
 }
 

@@ -1,9 +1,10 @@
 #include "instructions/tma.h"
 
+#include <bit>
 #include <cstring>
 #include <utility>
 
-#include "machine/block.h"
+#include "machine/cluster.h"
 
 namespace pagewarp::sim {
 namespace {
@@ -70,6 +71,32 @@ u32 address_of(const TmaUnit::Copy& copy, std::size_t chunk) {
 
 int bytes_of(const TmaUnit::Copy& copy) { return static_cast<int>(copy.data.size()) * kChunkBytes; }
 
+/// All but its barrier, for the running thread.
+TmaUnit::Copy copy_of_box(Block& block, u32 target, const TensorMap& map, const int* coordinates,
+                          int rank) {
+  const TiledMap tiled = decode(block, map);
+  if (tiled.rank != rank)
+    fail("it gives ", rank, " coordinates for a map of ", tiled.rank, " axes");
+  if (tiled.swizzle_bytes > kChunkBytes &&
+      tiled.box[0] * tiled.stride_bytes[0] != tiled.swizzle_bytes) {
+    fail("a box whose rows are shorter than the swizzle span is not modelled");
+  }
+  const Thread& thread = block.thread();
+  return {read_box(block, tiled, coordinates),
+          target,
+          tiled.swizzle_bytes,
+          0,
+          thread.index,
+          thread.instruction,
+          thread.site};
+}
+
+void send_box(Block& receiver, TmaUnit::Copy copy, u32 barrier) {
+  copy.barrier_index = find_mbarrier(receiver, barrier);
+  receiver.shared.at(copy.target, bytes_of(copy), kTargetAlignment);
+  receiver.tma.issue(receiver, std::move(copy));
+}
+
 }  // namespace
 
 void TmaUnit::issue(Block& block, Copy copy) {
@@ -114,23 +141,17 @@ void prefetch_tensor_map(const TensorMap& map, Site site) {
 void tma_load(u32 target, const TensorMap& map, const int* coordinates, int rank, u32 barrier,
               Site site) {
   Block& block = Block::enter("tma_load", site, Needs::kSm90OrLater);
-  const TiledMap tiled = decode(block, map);
-  if (tiled.rank != rank)
-    fail("it gives ", rank, " coordinates for a map of ", tiled.rank, " axes");
-  if (tiled.swizzle_bytes > kChunkBytes &&
-      tiled.box[0] * tiled.stride_bytes[0] != tiled.swizzle_bytes) {
-    fail("a box whose rows are shorter than the swizzle span is not modelled");
+  send_box(block, copy_of_box(block, target, map, coordinates, rank), barrier);
+}
+
+void tma_load_multicast(u32 target, const TensorMap& map, const int* coordinates, int rank,
+                        u32 barrier, u32 mask, Site site) {
+  Block& block = Block::enter("tma_load_multicast", site, Needs::kSm90OrLater);
+  if (mask == 0) fail("the mask names no block");
+  const TmaUnit::Copy copy = copy_of_box(block, target, map, coordinates, rank);
+  for (; mask != 0; mask &= mask - 1) {
+    send_box(block.cluster.live_block(std::countr_zero(mask)), copy, barrier);
   }
-  const int barrier_index = find_mbarrier(block, barrier);
-  TmaUnit::Copy copy{read_box(block, tiled, coordinates),
-                     target,
-                     tiled.swizzle_bytes,
-                     barrier_index,
-                     block.thread().index,
-                     "tma_load",
-                     site};
-  block.shared.at(target, bytes_of(copy), kTargetAlignment);
-  block.tma.issue(block, std::move(copy));
 }
 
 void tma_copy(u32 target, const void* source, int bytes, u32 barrier, Site site) {

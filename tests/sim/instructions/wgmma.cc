@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "instructions/fragments.h"
+#include "instructions/numbers.h"
 #include "machine/block.h"
 
 namespace pagewarp::sim {
@@ -64,7 +65,7 @@ PAGEWARP_SIM_VECTORISED void multiply_quad(const WgmmaProduct& product, int quad
   }
   const int slabs = product.form.n / kSlabColumns;
   for (int place = 0; place < 4; ++place) {
-    float* d = product.registers[4 * quad + place].d;
+    auto* d = static_cast<float*>(product.registers[4 * quad + place].d);
     for (int slab = 0; slab < slabs; ++slab, d += 8) {
       Float8 sum{};
       if (accumulate) std::memcpy(&sum, d, sizeof(sum));
@@ -79,9 +80,12 @@ void check_operands_unchanged(Block& block, const WgmmaProduct& product) {
   try {
     product.a.check_unchanged(block.shared);
     product.b.check_unchanged(block.shared);
-    if (!product.form.a_in_registers) return;
     for (const WgmmaProduct::Registers& registers : product.registers) {
-      if (!std::equal(registers.a_at_issue.begin(), registers.a_at_issue.end(), registers.a)) {
+      if (registers.positions != nullptr && *registers.positions != registers.positions_at_issue) {
+        fail("its positions changed, or left their scope, between its issue and this wait");
+      }
+      if (product.form.a_in_registers &&
+          !std::equal(registers.a_at_issue.begin(), registers.a_at_issue.end(), registers.a)) {
         fail("its A registers changed, or left their scope, between its issue and this wait");
       }
     }
@@ -90,9 +94,7 @@ void check_operands_unchanged(Block& block, const WgmmaProduct& product) {
   }
 }
 
-void finish_oldest(Block& block, Warpgroup& group) {
-  const WgmmaProduct& product = group.pending.front();
-  check_operands_unchanged(block, product);
+void multiply_dense(const WgmmaProduct& product) {
   static SpreadB b;  // Too large for a fiber's stack.
   for (int byte = 0; byte < (is_fp8(product.form.type) ? 2 : 1); ++byte) {
     const UnitReader values(product.form.type, byte);
@@ -100,6 +102,78 @@ void finish_oldest(Block& block, Warpgroup& group) {
     spread_b(product, values, b);
     for (int quad = 0; quad < kQuads; ++quad)
       multiply_quad(product, quad, rows_of_a(product, quad, values), b, accumulate);
+  }
+}
+
+/// The units of K in B.
+int depth_of_b(const WgmmaForm& form) {
+  return form.product == Product::kSparse ? 2 * kDepth : kDepth;
+}
+
+struct RowsOfB {
+  Float8 at[4 * kDepth][kMaxColumns / 8];
+};
+
+/// One row of an integer or a sparse product. A float holds a sum of 32 products of bytes exactly.
+PAGEWARP_SIM_VECTORISED void multiply_row(const WgmmaProduct& product, const NumberReader& number,
+                                          const RowsOfB& b, int row, Float8* sums) {
+  const WgmmaForm& form = product.form;
+  const WgmmaProduct::Registers* warp = &product.registers[row / 16 * kLanes];
+  const auto registers_of = [&](int lane) { return warp[lane].a_at_issue.data(); };
+  const auto positions_of = [&](int lane) { return warp[lane].positions_at_issue; };
+  const int per_unit = number.per_unit();
+  for (int i = 0; i < kDepth * per_unit; ++i) {
+    const u32 unit = form.a_in_registers ? unit_in_registers(registers_of, row % 16, i / per_unit)
+                                         : product.a.at(row, i / per_unit);
+    const int k = form.product == Product::kSparse
+                      ? column_of_survivor(positions_of, per_unit, form.selector, row % 16, i)
+                      : i;
+    const float value = number(unit, i % per_unit);
+    for (int n = 0; n < form.n / 8; ++n) sums[n] += value * b.at[k][n];
+  }
+}
+
+void add_row(const WgmmaProduct& product, int row, const Float8* sums) {
+  const WgmmaForm& form = product.form;
+  for (int n = 0; n < form.n; ++n) {
+    void* d = product.registers[(row / 16 * kLanes) + sum_lane(row % 16, n)].d;
+    const float sum = sums[n / 8][n % 8];
+    if (form.product == Product::kIntegers) {
+      int& total = static_cast<int*>(d)[sum_index(row % 16, n)];
+      if (!form.accumulate) total = 0;
+      add_wrapping(total, static_cast<int>(sum));
+    } else {
+      float& total = static_cast<float*>(d)[sum_index(row % 16, n)];
+      total = form.accumulate ? total + sum : sum;
+    }
+  }
+}
+
+void multiply_by_rows(const WgmmaProduct& product) {
+  const WgmmaForm& form = product.form;
+  const NumberReader number(form.type, form.product == Product::kIntegers);
+  const int per_unit = number.per_unit();
+  static RowsOfB b;  // Too large for a fiber's stack.
+  for (int n = 0; n < form.n; ++n) {
+    for (int k = 0; k < depth_of_b(form); ++k) {
+      for (int i = 0; i < per_unit; ++i)
+        b.at[(k * per_unit) + i][n / 8][n % 8] = number(product.b.at(n, k), i);
+    }
+  }
+  for (int row = 0; row < kRows; ++row) {
+    Float8 sums[kMaxColumns / 8]{};
+    multiply_row(product, number, b, row, sums);
+    add_row(product, row, sums);
+  }
+}
+
+void finish_oldest(Block& block, Warpgroup& group) {
+  const WgmmaProduct& product = group.pending.front();
+  check_operands_unchanged(block, product);
+  if (product.form.product == Product::kDense) {
+    multiply_dense(product);
+  } else {
+    multiply_by_rows(product);
   }
   group.pending.pop_front();
   ++group.finished;
@@ -109,8 +183,9 @@ void read_shared_operands(Block& block, WgmmaProduct& product) {
   const WgmmaForm& form = product.form;
   const int thread = block.thread().index;
   if (!form.a_in_registers)
-    product.a = SharedOperand(block.shared, form.a_descriptor, kRows, true, thread);
-  product.b = SharedOperand(block.shared, form.b_descriptor, form.n, !form.transpose_b, thread);
+    product.a = SharedOperand(block.shared, form.a_descriptor, kRows, kDepth, true, thread);
+  product.b = SharedOperand(block.shared, form.b_descriptor, form.n, depth_of_b(form),
+                            !form.transpose_b, thread);
 }
 
 Warpgroup& warpgroup_of(Block& block) {
@@ -134,7 +209,7 @@ void wgmma_fence(Site site) {
   member_of(Block::enter("wgmma_fence", site, Needs::kSm90Only)).has_fenced = true;
 }
 
-void wgmma(const WgmmaForm& form, float* d, const u32* a, Site site) {
+void wgmma(const WgmmaForm& form, void* d, const u32* a, const u32* positions, Site site) {
   Block& block = Block::enter("wgmma", site, Needs::kSm90Only);
   Warpgroup& group = warpgroup_of(block);
   Warpgroup::Member& member = member_of(block);
@@ -153,6 +228,8 @@ void wgmma(const WgmmaForm& form, float* d, const u32* a, Site site) {
   WgmmaProduct::Registers& registers = product.registers[block.thread().index % kWarpgroupThreads];
   registers.d = d;
   registers.a = a;
+  registers.positions = positions;
+  if (positions != nullptr) registers.positions_at_issue = *positions;
   if (form.a_in_registers) std::copy_n(a, 4, registers.a_at_issue.begin());
 
   if (++product.issued_threads < kWarpgroupThreads) return;

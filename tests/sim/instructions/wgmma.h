@@ -16,9 +16,11 @@ struct Block;
 struct WgmmaProduct {
   /// One thread's registers. The pointers lead into its stack.
   struct Registers {
-    float* d;
+    void* d;
     const u32* a;
     std::array<u32, 4> a_at_issue;
+    const u32* positions;
+    u32 positions_at_issue;
   };
 
   WgmmaForm form{};

@@ -4,12 +4,17 @@
 
 namespace pagewarp::sim {
 
-Block::Block(const Launch& of_launch, int block_index, GlobalMemory& global_memory,
-             const InFlight& earlier, Random& choices)
+Block::Block(const Launch& of_launch, Cluster& of_cluster, int block_index,
+             GlobalMemory& global_memory, const InFlight& earlier, Random& choices)
     : launch(of_launch),
+      cluster(of_cluster),
       index(block_index),
       random(choices),
-      scheduler(launch.threads, random),
+      scheduler(launch.threads, index % launch.cluster, random,
+                [this] {
+                  launch.kernel->body(launch.args);
+                  check_no_wgmma_pending(*this);
+                }),
       shared(launch.shared_bytes, launch.threads),
       registers(*launch.kernel, scheduler.warp_count()),
       eager(random.one_in(4)),
@@ -19,19 +24,21 @@ Block::Block(const Launch& of_launch, int block_index, GlobalMemory& global_memo
   for (int i = 0; i < launch.threads / kWarpgroupThreads; ++i) warpgroups.emplace_back(random);
 }
 
-void Block::run() {
+bool Block::take_turn() {
   current_ = this;
-  const auto body = [this] {
-    launch.kernel->body(launch.args);
-    check_no_wgmma_pending(*this);
-  };
-  scheduler.run(body, [this](bool stuck) {
-    const bool released = stuck && release_block_barrier_if_complete(*this);
-    return released || tma.advance(*this, stuck) || copies.advance(*this, stuck);
-  });
-  tma.check_none_pending();
-  copies.check_none_pending();
-  registers.check_warpgroups_agree();
+  advance(false);
+  if (!scheduler.take_turn()) return false;
+  if (has_ended()) {
+    tma.check_none_pending();
+    copies.check_none_pending();
+    registers.check_warpgroups_agree();
+  }
+  return true;
+}
+
+bool Block::advance(bool stuck) {
+  const bool released = stuck && release_block_barrier_if_complete(*this);
+  return released || tma.advance(*this, stuck) || copies.advance(*this, stuck);
 }
 
 void Block::check_arch(Needs needs) const {

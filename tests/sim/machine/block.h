@@ -18,12 +18,19 @@ namespace pagewarp::sim {
 /// The values of PW_FEATURE_ARCH that have an instruction.
 enum class Needs { kAnyArch, kSm90OrLater, kSm90Only };
 
+class Cluster;
+
 struct Block {
-  Block(const Launch& of_launch, int block_index, GlobalMemory& global_memory,
+  Block(const Launch& of_launch, Cluster& of_cluster, int block_index, GlobalMemory& global_memory,
         const InFlight& earlier, Random& choices);
 
-  /// Throws Fault if the block breaks a rule.
-  void run();
+  /// Runs one warp for a while, if any can run. Throws Fault if the block breaks a rule.
+  bool take_turn();
+
+  /// Finishes some asynchronous work, and says whether it did. If `stuck`, no thread can run.
+  bool advance(bool stuck);
+
+  [[nodiscard]] bool has_ended() const { return scheduler.live_threads() == 0; }
 
   /// The block whose thread is calling.
   static Block& current() { return *current_; }
@@ -43,6 +50,7 @@ struct Block {
   void check_global(Access access, const void* address, int bytes, int alignment);
 
   const Launch& launch;
+  Cluster& cluster;
   const int index;
   Random& random;
   Scheduler scheduler;
@@ -51,6 +59,7 @@ struct Block {
   bool has_waited = false;            ///< A thread has waited for the previous kernel.
   bool let_next_start_early = false;  ///< Before that wait.
   std::array<Barrier, kBarriers> barriers{};
+  Barrier cluster_barrier;  ///< The cluster keeps its count.
   RegisterPool registers;
   bool eager;  ///< Copies may land before any thread needs them.
   CopyUnit copies;

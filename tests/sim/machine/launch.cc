@@ -4,15 +4,15 @@
 #include <numeric>
 #include <utility>
 
-#include "machine/block.h"
+#include "machine/cluster.h"
 
 namespace pagewarp::sim {
 namespace {
 
-std::vector<int> shuffled_blocks(int blocks, Random& random) {
-  std::vector<int> order(blocks);
+std::vector<int> shuffled_indices(int count, Random& random) {
+  std::vector<int> order(count);
   std::iota(order.begin(), order.end(), 0);
-  for (int i = 1; i < blocks; ++i) std::swap(order[i], order[random.below(i + 1)]);
+  for (int i = 1; i < count; ++i) std::swap(order[i], order[random.below(i + 1)]);
   return order;
 }
 
@@ -29,15 +29,17 @@ void run(const Launch& launch, GlobalMemory& memory, InFlight& in_flight, Random
   InFlight earlier = std::exchange(in_flight, InFlight{});
   bool waited = !launch.dependent;
   bool waited_before_next = !launch.dependent;
-  for (const int index : shuffled_blocks(launch.blocks, random)) {
-    Block block(aligned, index, memory, earlier, random);
+  for (const int index : shuffled_indices(launch.blocks / launch.cluster, random)) {
+    Cluster cluster(aligned, index, memory, earlier, random);
     try {
-      block.run();
+      cluster.run();
     } catch (const Fault& fault) {
-      fail("kernel ", launch.name, ", block ", index, ": ", fault.what());
+      fail("kernel ", launch.name, ", ", fault.what());
     }
-    waited |= block.has_waited;
-    waited_before_next |= block.has_waited && !block.let_next_start_early;
+    for (const Block& block : cluster.blocks()) {
+      waited |= block.has_waited;
+      waited_before_next |= block.has_waited && !block.let_next_start_early;
+    }
   }
   if (!waited) {
     fail("kernel ", launch.name,

@@ -1,4 +1,4 @@
-// One launch of a kernel. Its blocks run one after another, and it has ended when `run` returns.
+// One launch of a kernel. Its clusters run one after another, and it has ended when `run` returns.
 #pragma once
 
 #include <string>
@@ -21,6 +21,7 @@ struct Launch {
   const KernelEntry* kernel = nullptr;
   int device = 0;
   int blocks = 0;
+  int cluster = 1;  ///< Blocks in each.
   int threads = 0;
   int shared_bytes = 0;
   bool dependent = false;  ///< It may start before the previous kernel has ended.

@@ -3,6 +3,7 @@
 #include <bit>
 #include <cstring>
 #include <map>
+#include <utility>
 
 namespace pagewarp::sim {
 namespace {
@@ -12,23 +13,25 @@ constexpr int kWeightOctaves = 12;
 
 Scheduler* running = nullptr;
 
-/// Stacks are reused by every block, since one block runs at a time.
-Fiber& fiber_of(int thread) {
-  static std::array<Fiber, std::size_t{kMaxWarps} * kLanes> fibers;
-  return fibers[thread];
+/// Stacks are reused by every cluster, since one runs at a time.
+Fiber& fiber_of(int rank, int thread) {
+  static std::array<std::array<Fiber, std::size_t{kMaxWarps} * kLanes>, kMaxClusterBlocks> fibers;
+  return fibers[rank][thread];
 }
 
 }  // namespace
 
-Scheduler::Scheduler(int threads, Random& random)
+Scheduler::Scheduler(int threads, int rank, Random& random, std::function<void()> body)
     : random_(random),
       threads_(threads),
       warps_(ceil_div(threads, kLanes)),
-      live_warps_(warp_count()) {
+      live_warps_(warp_count()),
+      live_threads_(threads),
+      body_(std::move(body)) {
   for (int index = 0; index < threads; ++index) {
     Thread& thread = threads_[index];
     thread.index = index;
-    thread.fiber = &fiber_of(index);
+    thread.fiber = &fiber_of(rank, index);
     thread.fiber->reset(&thread_main);
     Warp& warp = warps_[thread.warp()];
     warp.live |= 1U << thread.lane();
@@ -37,23 +40,17 @@ Scheduler::Scheduler(int threads, Random& random)
   draw_weights();
 }
 
-void Scheduler::run(const std::function<void()>& body, const std::function<bool(bool)>& advance) {
+bool Scheduler::take_turn() {
+  const int warp = pick_warp();
+  if (warp < 0) return false;
   running = this;
-  body_ = &body;
-  while (live_warps_ > 0) {
-    advance(false);
-    const int warp = pick_warp();
-    if (warp < 0) {
-      if (!wake_lingering_warp() && !advance(true)) report_deadlock();
-      continue;
-    }
-    turn_warp_ = &warps_[warp];
-    turn_threads_ = &threads_[static_cast<std::size_t>(warp) * kLanes];
-    turn_lanes_ = turn_warp_->runnable;
-    turn_ascends_ = random_.one_in(2);
-    host_.switch_to(next_in_turn());
-    if (!report_.empty()) throw Fault(report_);
-  }
+  turn_warp_ = &warps_[warp];
+  turn_threads_ = &threads_[static_cast<std::size_t>(warp) * kLanes];
+  turn_lanes_ = turn_warp_->runnable;
+  turn_ascends_ = random_.one_in(2);
+  host_.switch_to(next_in_turn());
+  if (!report_.empty()) throw Fault(report_);
+  return true;
 }
 
 void Scheduler::thread_main() {
@@ -63,13 +60,14 @@ void Scheduler::thread_main() {
   Warp& warp = self.warps_[thread.warp()];
   warp.live &= ~(1U << thread.lane());
   warp.runnable &= warp.live;
+  --self.live_threads_;
   if (warp.live == 0) --self.live_warps_;
   thread.fiber->exit_to(self.next_in_turn());
 }
 
 void Scheduler::run_body() {
   try {
-    (*body_)();
+    body_();
   } catch (const std::exception& error) {
     report_ = text("thread ", current_->index, ", ", current_->instruction, " at ", current_->site,
                    ": ", error.what());
@@ -151,10 +149,10 @@ std::string Scheduler::describe_warp(int warp) const {
   return lines;
 }
 
-void Scheduler::report_deadlock() const {
-  std::string report = "deadlock";
+std::string Scheduler::describe() const {
+  std::string report;
   for (int warp = 0; warp < warp_count(); ++warp) report += describe_warp(warp);
-  throw Fault(report);
+  return report;
 }
 
 }  // namespace pagewarp::sim

@@ -1,4 +1,4 @@
-// Runs the threads of one block in a seeded order, and finds deadlocks.
+// Runs the threads of one block in a seeded order.
 //
 // Time passes in turns. A turn picks one warp and runs each of its lanes until that lane yields,
 // sleeps or ends. Warps are picked by weights that differ widely, so some run far ahead of others.
@@ -20,6 +20,7 @@ namespace pagewarp::sim {
 inline constexpr int kLanes = 32;
 inline constexpr u32 kAllLanes = ~0U;
 inline constexpr int kMaxWarps = 32;
+inline constexpr int kMaxClusterBlocks = 8;
 inline constexpr int kWarpgroupThreads = 128;
 
 /// Sleeping threads, as a mask of lanes for each warp.
@@ -52,12 +53,19 @@ class Lanes {
 
 class Scheduler {
  public:
-  Scheduler(int threads, Random& random);
+  /// Every thread runs `body`. Blocks that run at once have different ranks.
+  Scheduler(int threads, int rank, Random& random, std::function<void()> body);
 
-  /// Runs `body` on every thread, and throws the first Fault. `advance` is called between turns to
-  /// finish asynchronous work; when no thread can run, it is told so and says whether it did any.
-  void run(const std::function<void()>& body, const std::function<bool(bool stuck)>& advance);
+  /// Says whether any warp could run. Throws the Fault of a thread.
+  bool take_turn();
 
+  /// For when no warp can run. Says whether there was one.
+  bool wake_lingering_warp();
+
+  /// What each warp waits for, on a line of its own.
+  [[nodiscard]] std::string describe() const;
+
+  [[nodiscard]] int live_threads() const { return live_threads_; }
   [[nodiscard]] int warp_count() const { return static_cast<int>(warps_.size()); }
   [[nodiscard]] int live_warps() const { return live_warps_; }
   void wake(WaitList& list);
@@ -101,16 +109,15 @@ class Scheduler {
   Fiber& next_in_turn();
   void draw_weights();
   int pick_warp();
-  bool wake_lingering_warp();
   [[nodiscard]] std::string describe_lane(int warp, int lane) const;
   [[nodiscard]] std::string describe_warp(int warp) const;
-  [[noreturn]] void report_deadlock() const;
 
   Random& random_;
   std::vector<Thread> threads_;
   std::vector<Warp> warps_;
   int live_warps_ = 0;
-  const std::function<void()>* body_ = nullptr;
+  int live_threads_ = 0;
+  std::function<void()> body_;
   std::string report_;
 
   Fiber host_;

@@ -67,7 +67,7 @@ void yield();
 float value_of(Element type, u16 bits);
 /// To nearest even. FP8 saturates.
 u32 round_pair(Element type, float low, float high);
-u32 multiply_pairs(Element type, u32 a, u32 b);
+u32 fma_pairs(Element type, u32 a, u32 b, u32 c);
 
 // cp_async.cuh
 
@@ -92,14 +92,27 @@ void tma_load(u32 target, const TensorMap& map, const int* coordinates, int rank
 void tma_copy(u32 target, const void* source, int bytes, u32 barrier, Site site);
 void tma_prefetch(const void* source, int bytes, Site site);
 
+// cluster.cuh
+
+void sync_cluster(Site site);
+void mbarrier_arrive_in(int rank, u32 barrier, Site site);
+void tma_load_multicast(u32 target, const TensorMap& map, const int* coordinates, int rank,
+                        u32 barrier, u32 mask, Site site);
+
 // mma.cuh
 
 void load_matrices(u32* out, u32 row, bool transposed, Site site);
-void store_matrices(u32 row, const u32* in, Site site);
+void store_matrices(u32 row, const u32* in, bool transposed, Site site);
 /// B is one argument so that all are passed in registers, which saves a stall in every call.
 void mma(Element type, float* d, const u32* a, Vector<u32, 2> b, Site site);
+void mma_int8(int* d, const u32* a, Vector<u32, 2> b, Site site);
+void mma_sparse(Element type, int selector, float* d, const u32* a, const u32* b, u32 positions,
+                Site site);
 
-// wgmma.cuh
+// wgmma.cuh, wgmma_int8.cuh and wgmma_sparse.cuh
+
+/// Integers lie as an FP8 type does.
+enum class Product { kDense, kIntegers, kSparse };
 
 /// The operands of a wgmma that all 128 threads must agree on.
 struct WgmmaForm {
@@ -110,12 +123,14 @@ struct WgmmaForm {
   bool accumulate;
   u64 a_descriptor;
   u64 b_descriptor;
+  Product product = Product::kDense;
+  int selector = 0;
 
   friend bool operator==(const WgmmaForm&, const WgmmaForm&) = default;
 };
 
 void wgmma_fence(Site site);
-void wgmma(const WgmmaForm& form, float* d, const u32* a, Site site);
+void wgmma(const WgmmaForm& form, void* d, const u32* a, const u32* positions, Site site);
 void wgmma_commit(Site site);
 void wgmma_wait(int pending_groups, Site site);
 

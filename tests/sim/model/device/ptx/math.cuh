@@ -56,9 +56,19 @@ inline float float_from_f16(u32 pair) {
 }
 
 template <Element kType>
-inline u32 multiply_pairs(u32 a, u32 b) {
+inline u32 fma_pairs(u32 a, u32 b, u32 c) {
   static_assert(element_bytes(kType) == 2);
-  return sim::multiply_pairs(kType, a, b);
+  return sim::fma_pairs(kType, a, b, c);
+}
+
+template <Element kType>
+inline u32 multiply_pairs(u32 a, u32 b) {
+  return fma_pairs<kType>(a, b, 0x80008000U);
+}
+
+template <Element kType>
+inline u32 subtract_pairs(u32 a, u32 b) {
+  return fma_pairs<kType>(b, kType == Element::kF16 ? 0xBC00BC00U : 0xBF80BF80U, a);
 }
 
 inline u32 permute_bytes(u32 a, u32 b, u32 selector) {

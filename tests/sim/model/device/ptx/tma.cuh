@@ -27,6 +27,11 @@ inline void tma_copy(SharedAddress target, const void* source, int bytes, Shared
   sim::tma_copy(target, source, bytes, barrier, site);
 }
 
+inline void tma_copy(SharedAddress target, const void* source, int bytes, SharedAddress barrier,
+                     u64 /*policy*/, PW_SITE) {
+  sim::tma_copy(target, source, bytes, barrier, site);
+}
+
 inline void tma_prefetch(const void* source, int bytes, PW_SITE) {
   sim::tma_prefetch(source, bytes, site);
 }

@@ -26,6 +26,11 @@ inline void pin_registers(u32 (&values)[kCount]) {
   asm volatile("" ::"r"(values) : "memory");
 }
 
+template <int kCount>
+inline void pin_registers(int (&values)[kCount]) {
+  asm volatile("" ::"r"(values) : "memory");
+}
+
 template <Element kType, bool kTransposeB, int kCount>
 constexpr bool kIsWgmmaForm = element_bytes(kType) <= 2 && !(is_fp8(kType) && kTransposeB) &&
                               kCount % 8 == 0 && kCount <= 128;
@@ -33,13 +38,13 @@ constexpr bool kIsWgmmaForm = element_bytes(kType) <= 2 && !(is_fp8(kType) && kT
 template <Element kType, bool kTransposeB, int kCount>
 inline void wgmma(float (&d)[kCount], u64 a, u64 b, bool accumulate, PW_SITE) {
   static_assert(kIsWgmmaForm<kType, kTransposeB, kCount>);
-  sim::wgmma({kType, 2 * kCount, false, kTransposeB, accumulate, a, b}, d, nullptr, site);
+  sim::wgmma({kType, 2 * kCount, false, kTransposeB, accumulate, a, b}, d, nullptr, nullptr, site);
 }
 
 template <Element kType, bool kTransposeB, int kCount>
 inline void wgmma(float (&d)[kCount], const u32 (&a)[4], u64 b, bool accumulate, PW_SITE) {
   static_assert(kIsWgmmaForm<kType, kTransposeB, kCount>);
-  sim::wgmma({kType, 2 * kCount, true, kTransposeB, accumulate, 0, b}, d, a, site);
+  sim::wgmma({kType, 2 * kCount, true, kTransposeB, accumulate, 0, b}, d, a, nullptr, site);
 }
 
 }  // namespace pagewarp::ptx
