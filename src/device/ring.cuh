@@ -5,6 +5,7 @@
 // must go through the same number of stages.
 #pragma once
 
+#include "device/ptx/cluster.cuh"
 #include "device/ptx/mbarrier.cuh"
 #include "device/ptx/memory.cuh"
 #include "device/ptx/thread.cuh"
@@ -52,6 +53,12 @@ class Ring {
     return barrier;
   }
 
+  /// Each lane arrives once its copies by cp.async have landed, so the warp counts as 32.
+  PW_INLINE void publish_after_copies() {
+    ptx::mbarrier_arrive_after_copies(full_barrier());
+    advance();
+  }
+
   PW_INLINE void wait_until_full() const { ptx::mbarrier_wait(full_barrier(), parity_); }
 
   /// Call this straight after a warp-wide instruction that ended the last read of the tile.
@@ -60,17 +67,28 @@ class Ring {
     advance();
   }
 
- private:
-  [[nodiscard]] PW_INLINE ptx::SharedAddress full_barrier() const {
-    return barriers_ + (stage_ * 16);
+  /// The same for a stage that all `kBlocks` blocks of a cluster fill for each other.
+  template <int kBlocks>
+  PW_INLINE void release_in_cluster() {
+    if constexpr (kBlocks == 1) {
+      release();
+    } else {
+      if (lane_index() < kBlocks) ptx::mbarrier_arrive_in(lane_index(), empty_barrier());
+      advance();
+    }
   }
-  [[nodiscard]] PW_INLINE ptx::SharedAddress empty_barrier() const { return full_barrier() + 8; }
 
   PW_INLINE void advance() {
     const bool wraps = stage_ == kStages - 1;
     stage_ = wraps ? 0 : stage_ + 1;
     parity_ ^= wraps ? 1 : 0;
   }
+
+ private:
+  [[nodiscard]] PW_INLINE ptx::SharedAddress full_barrier() const {
+    return barriers_ + (stage_ * 16);
+  }
+  [[nodiscard]] PW_INLINE ptx::SharedAddress empty_barrier() const { return full_barrier() + 8; }
 
   ptx::SharedAddress tiles_;
   ptx::SharedAddress barriers_;

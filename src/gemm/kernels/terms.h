@@ -6,14 +6,19 @@
 
 namespace pagewarp::gemm {
 
+template <class T, class Load>
+constexpr T entry_or(T missing, const Strided<T>& array, int expert, int index, Load load) {
+  return array.data == nullptr ? missing : load(array.at(expert, index));
+}
+
 struct alignas(8) TokenTerms {
   float scale;
   int zero;
 
   template <class Load>
   static constexpr TokenTerms of(const Problem& problem, int token, Load load) {
-    return {problem.token_scales.data == nullptr ? 1.0F : load(problem.token_scales.at(0, token)),
-            problem.token_zeros.data == nullptr ? 1 : load(problem.token_zeros.at(0, token))};
+    return {entry_or(1.0F, problem.token_scales, 0, token, load),
+            entry_or(1, problem.token_zeros, 0, token, load)};
   }
 };
 
@@ -26,11 +31,9 @@ struct ChannelTerms {
   template <class Load, class Widen>
   static constexpr ChannelTerms of(const Problem& problem, int expert, int channel, Load load,
                                    Widen widen) {
-    const auto entry = [&](const auto& array, auto otherwise) {
-      return array.data == nullptr ? otherwise : load(array.at(expert, channel));
-    };
-    return {entry(problem.channel_scales, 1.0F), widen(entry(problem.bias, u16{0})),
-            entry(problem.channel_sums, 0)};
+    return {entry_or(1.0F, problem.channel_scales, expert, channel, load),
+            widen(entry_or(u16{0}, problem.bias, expert, channel, load)),
+            entry_or(0, problem.channel_sums, expert, channel, load)};
   }
 };
 

@@ -27,15 +27,15 @@ struct Division {
 
   /// `load` reads device memory, like the next one's.
   template <class Load>
-  [[nodiscard]] constexpr int turns(const Config& config, const Problem& problem, Load load) const {
+  [[nodiscard]] constexpr int turns(Config config, const Problem& problem, Load load) const {
     const int tiles = config.form.grouped ? load(problem.token_tile_count) : token_tiles;
     return tiles * channel_turns.value * splits.value;
   }
 
   /// Of the block with this rank in its cluster.
   template <class Load>
-  [[nodiscard]] constexpr Work work(const Config& config, const Problem& problem, int turn,
-                                    int rank, Load load) const {
+  [[nodiscard]] constexpr Work work(Config config, const Problem& problem, int turn, int rank,
+                                    Load load) const {
     const int tile = splits.quotient(turn);
     const int column = band.quotient(tile);
     const int band_index = channel_turns.quotient(column);
@@ -43,16 +43,14 @@ struct Division {
     const int channel_turn = column - (band_index * channel_turns.value);
     const int split = turn - (tile * splits.value);
     const int first = token_tile * config.shape.tile_tokens();
-    return {
-        .tokens = config.form.grouped
-                      ? load(problem.token_tiles + token_tile)
-                      : TokenTile{0, first,
-                                  lesser(problem.tokens - first, config.shape.tile_tokens()), 0},
-        .first_channel =
-            ((channel_turn * config.shape.cluster) + rank) * config.shape.tile_channels(),
-        .split = split,
-        .first_step = split * split_steps,
-        .steps = lesser(split_steps, steps - (split * split_steps))};
+    TokenTile tokens{0, first, lesser(problem.tokens - first, config.shape.tile_tokens()), 0};
+    if (config.form.grouped) tokens = load(problem.token_tiles + token_tile);
+    return {.tokens = tokens,
+            .first_channel =
+                ((channel_turn * config.shape.cluster) + rank) * config.shape.tile_channels(),
+            .split = split,
+            .first_step = split * split_steps,
+            .steps = lesser(split_steps, steps - (split * split_steps))};
   }
 };
 

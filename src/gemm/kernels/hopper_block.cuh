@@ -1,0 +1,109 @@
+// The Hopper kernel for FP8 with scales for blocks of 128. A panel is one block of the depth.
+#pragma once
+
+#include "device/block_scan.cuh"
+#include "device/ptx/cp_async.cuh"
+#include "device/ptx/thread.cuh"
+#include "device/softmax.cuh"
+#include "device/types.h"
+#include "device/warp.cuh"
+#include "gemm/kernels/hopper.cuh"
+#include "gemm/kernels/hopper_rows.cuh"
+#include "gemm/kernels/hopper_stages.cuh"
+#include "gemm/kernels/problem.h"
+#include "gemm/kernels/work.h"
+
+namespace pagewarp::gemm {
+
+// All the channels that a warpgroup has are in one block.
+static_assert(kScaleBlock % (kTokenRows ? kColumns : 64 * kSlabs) == 0);
+
+struct BlockScaledWeights : RowWeights {
+  using Sum = float;
+  static constexpr bool kCopiesScales = true;
+
+  static PW_INLINE void copy_scales(const Problem& problem, const Work& work, int step,
+                                    Stage stage) {
+    const int lane = lane_index();
+    PW_UNROLL
+    for (int panel = 0; panel < kPanels; ++panel) {
+      const int block = (step * kPanels) + panel;
+      const bool in_depth = block * kScaleBlock < problem.depth;
+      const SharedArray<float> scales = scales_of(stage, panel);
+      const float* source = problem.token_block_scales.at(0, work.tokens.first + lane, block);
+      PW_UNROLL
+      for (int token = lane; token < lane + kTileTokens; token += 32) {
+        if (kTileTokens % 32 == 0 || token < kTileTokens) {
+          ptx::copy_async_word(scales.address(token), source,
+                               in_depth && token < work.tokens.count);
+        }
+        source += 32 * problem.token_block_scales.stride;
+      }
+      const int channel = work.first_channel + (lane * kScaleBlock);
+      if (lane < ceil_div(kTileChannels, kScaleBlock)) {
+        ptx::copy_async_word(
+            scales.address(kTileTokens + lane),
+            problem.channel_block_scales.at(work.tokens.expert, channel / kScaleBlock, block),
+            in_depth && channel < problem.channels);
+      }
+    }
+  }
+
+  static PW_INLINE void multiply(const RunArgs& /*args*/, const Work& work, int first_row,
+                                 Stages& stages, float (&sums)[kSlabs][kColumns / 2]) {
+    clear(sums);
+    PW_NO_UNROLL
+    for (int step = 0; step < work.steps; ++step) {
+      const Stage stage = stages.take();
+      PW_UNROLL
+      for (int panel = 0; panel < kPanels; ++panel) {
+        float factors[kFactors];
+        multiply_run<1>(
+            sums, stage, first_row, panel,
+            [&] { load_factors(scales_of(stage, panel), first_row, factors); },
+            [&] {
+              if (panel + 1 < kPanels) return;
+              ptx::sync_warp();
+              stages.release();
+            },
+            [&](int slab, int i) {
+              return factors[kTokenRows ? (2 * slab) + half_of(i) : (2 * (i / 4)) + (i % 2)];
+            });
+      }
+    }
+  }
+
+ private:
+  /// One for each token of which a thread has sums.
+  static constexpr int kFactors = kTokenRows ? 2 * kSlabs : kColumns / 4;
+
+  /// One for each token, then one for each of up to four blocks of channels.
+  static PW_INLINE SharedArray<float> scales_of(Stage stage, int panel) {
+    return {stage.weights() + WeightRows::kBytes + (4 * panel * (kTileTokens + 4))};
+  }
+
+  static PW_INLINE void load_factors(SharedArray<float> scales, int first_row,
+                                     float (&factors)[kFactors]) {
+    const float of_channels = scales[kTileTokens + (kTokenRows ? 0 : first_row / kScaleBlock)];
+    const int row = first_row + ((ptx::thread_index() & 96) >> 1) + quad_index();
+    PW_UNROLL
+    for (int i = 0; i < kFactors; i += 2) {
+      if constexpr (kTokenRows) {
+        factors[i] = scales[row + (32 * i)] * of_channels;
+        factors[i + 1] = scales[row + (32 * i) + 8] * of_channels;
+      } else {
+        const auto pair =
+            ptx::load_shared<Vector<float, 2>>(scales.address((4 * i) + (2 * lane_in_quad())));
+        factors[i] = pair.at[0] * of_channels;
+        factors[i + 1] = pair.at[1] * of_channels;
+      }
+    }
+  }
+};
+
+PW_KERNEL(gemm_hopper, kThreads, kConfig.shape.blocks_per_sm, HopperArgs) {
+  if (ptx::thread_index() == 32) ptx::prefetch_tensor_map(args.weight_map);
+  run_hopper<BlockScaledWeights>(args);
+}
+
+}  // namespace pagewarp::gemm

@@ -1,0 +1,91 @@
+// Weights that are rows of the activations' type: both operands stay in shared memory.
+#pragma once
+
+#include "device/ptx/math.cuh"
+#include "device/ptx/tma.cuh"
+#include "device/ptx/wgmma.cuh"
+#include "device/ptx/wgmma_int8.cuh"
+#include "device/tile.cuh"
+#include "device/types.h"
+#include "gemm/kernels/hopper_loader.cuh"
+#include "gemm/kernels/hopper_stages.cuh"
+#include "gemm/kernels/problem.h"
+#include "gemm/kernels/work.h"
+
+namespace pagewarp::gemm {
+
+using WeightRows = Tile<kTileChannels, kPanels * 128>;
+
+/// The loading half of such a format.
+struct RowWeights {
+  static PW_INLINE int bytes(const HopperArgs& /*args*/, const Work& /*work*/, int /*step*/) {
+    return WeightRows::kBytes;
+  }
+
+  static PW_INLINE void load(const HopperArgs& args, const Work& work, const WeightLoad& load) {
+    PW_UNROLL
+    for (int panel = 0; panel < kPanels; ++panel) {
+      ptx::tma_load(load.target + (panel * WeightRows::kPanelBytes), args.weight_map,
+                    ((load.step * kPanels) + panel) * kPanelDepth, work.first_channel,
+                    work.tokens.expert, 0, load.barrier, load.policy);
+    }
+  }
+};
+
+/// Starts the products of one panel of the slab at `row`.
+template <class Sum>
+PW_INLINE void start_panel(Sum (&sums)[kColumns / 2], Stage stage, int row, int panel,
+                           bool accumulate) {
+  const WeightRows weights{stage.weights()};
+  PW_UNROLL
+  for (int step = 4 * panel; step < 4 * (panel + 1); ++step) {
+    const u64 a = kTokenRows ? stage.tokens().descriptor(step, row) : weights.descriptor(step, row);
+    const u64 b = kTokenRows ? weights.descriptor(step) : stage.tokens().descriptor(step);
+    if constexpr (kConfig.form.type == Operand::kI8) {
+      ptx::wgmma_int8(sums, a, b, accumulate || step % 4 > 0);
+    } else {
+      ptx::wgmma<element_of(kConfig.form.type), false>(sums, a, b, accumulate || step % 4 > 0);
+    }
+  }
+}
+
+PW_INLINE void clear(float (&sums)[kSlabs][kColumns / 2]) {
+  PW_UNROLL
+  for (int i = 0; i < kSlabs * kColumns / 2; ++i) sums[i % kSlabs][i / kSlabs] = 0;
+}
+
+/// FP8 products keep only about 14 bits of their sums, so short runs of them are added up in
+/// ordinary registers. Runs of this many slabs go together.
+constexpr int kSlabsAtOnce = kSlabs * kColumns <= 128 ? kSlabs : 1;
+
+/// Adds the products of `kCount` panels, times `scale_of(slab, i)`, to the sums. It calls
+/// `meanwhile()` under the first products, and `done()` once the last have ended.
+template <int kCount, class Meanwhile, class Done, class ScaleOf>
+PW_INLINE void multiply_run(float (&sums)[kSlabs][kColumns / 2], Stage stage, int first_row,
+                            int first_panel, Meanwhile meanwhile, Done done, ScaleOf scale_of) {
+  PW_UNROLL
+  for (int first = 0; first < kSlabs; first += kSlabsAtOnce) {
+    float runs[kSlabsAtOnce][kColumns / 2];
+    ptx::wgmma_fence();
+    PW_UNROLL
+    for (int i = 0; i < kSlabsAtOnce * kCount; ++i) {
+      start_panel(runs[i / kCount], stage, first_row + (64 * (first + (i / kCount))),
+                  first_panel + (i % kCount), i % kCount > 0);
+    }
+    ptx::wgmma_commit();
+    if (first == 0) meanwhile();
+    ptx::wgmma_wait<0>();
+    if (first + kSlabsAtOnce == kSlabs) done();
+    PW_UNROLL
+    for (int i = 0; i < kSlabsAtOnce; ++i) {
+      ptx::pin_registers(runs[i]);
+      PW_UNROLL
+      for (int j = 0; j < kColumns / 2; ++j) {
+        sums[first + i][j] = ptx::fma(runs[i][j], scale_of(first + i, j), sums[first + i][j]);
+      }
+      ptx::pin_registers(sums[first + i]);
+    }
+  }
+}
+
+}  // namespace pagewarp::gemm
