@@ -107,6 +107,35 @@ TEST_F(Pairs, MultiplyRoundsOnceAndKeepsSubnormals) {
   }
 }
 
+// With exponents this close, a double holds every result exactly.
+TEST_F(Pairs, FmaAndSubtractRoundOnce) {
+  const auto inputs = operands_from(kPairs, [](u32 i) {
+    const auto pair = [&](u32 j) {
+      return (scrambled(static_cast<int>((3 * i) + j)) & 0x87FF87FF) | 0x38003800;
+    };
+    return Operands{pair(0), pair(1), pair(2)};
+  });
+  for (const Format& format : kWideFormats) {
+    for (const Case which : {Case::kFmaPairs, Case::kSubtractPairs}) {
+      const auto result = [&](Operands in, u32 half) {
+        const double a = format.value(half_of(in.a, half));
+        const double b = format.value(half_of(in.b, half));
+        const double c = format.value(half_of(in.c, half));
+        return format.code(which == Case::kFmaPairs ? (a * b) + c : a - b);
+      };
+      EXPECT_TRUE(gives({.which = which, .type = format.type}, inputs, [&](Operands in) {
+        return result(in, 0) | result(in, 1) << 16;
+      })) << format.name;
+    }
+  }
+}
+
+TEST_F(Pairs, AndOr) {
+  const std::vector<Operands> every_combination{{0xF0F0F0F0, 0xCCCCCCCC, 0xAAAAAAAA}};
+  EXPECT_TRUE(gives({.which = Case::kAndOr}, every_combination,
+                    [](Operands in) { return (in.a & in.b) | in.c; }));
+}
+
 TEST_F(Pairs, PermuteBytesWithEverySelector) {
   const auto inputs = operands_from(kPairs, [](u32 selector) {
     const int index = static_cast<int>(2 * selector);

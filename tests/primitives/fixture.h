@@ -21,9 +21,16 @@ struct Entry {
   const char* name;
   const char* program;
   int threads;
+  int cluster = 1;
 
   [[nodiscard]] KernelSource source(int arch, int newest_features = INT_MAX) const {
-    return {name, program, arch, lesser(arch, newest_features), threads, kSharedBytes};
+    return {.entry = name,
+            .text = program,
+            .arch = arch,
+            .feature_arch = lesser(arch, newest_features),
+            .threads = threads,
+            .shared_bytes = kSharedBytes,
+            .cluster = cluster};
   }
 };
 

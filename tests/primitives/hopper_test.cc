@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "primitives/programs.h"
+#include "primitives/sparse.h"
 
 namespace pagewarp::test {
 namespace {
@@ -28,6 +29,7 @@ class Hopper : public PrimitiveTest {
 
   void expect_box(std::array<int, 4> at, int target_offset, int element_bytes) const;
   void expect_product(Case which, int n, int span_bytes, Formats formats = kWideFormats) const;
+  void expect_sparse_product(Case which, const Format& format) const;
 };
 
 TEST_F(Hopper, MbarrierPhases) {
@@ -51,10 +53,44 @@ TEST_F(Hopper, StoreMatrices) {
   EXPECT_TRUE(gives({.which = Case::kStoreMatrices}, scrambled_rows(4), expected));
 }
 
+TEST_F(Hopper, StoreMatricesTransposed) {
+  Words expected(4 * kThreads);
+  for (int thread = 0; thread < kThreads; ++thread) {
+    const int lane = thread % 32;
+    for (int i = 0; i < 8; ++i) {
+      const u32 pair = scrambled_at(lane / 8, thread - lane + (4 * i) + (lane % 8 / 2));
+      expected[(4 * (thread * 5 % kThreads)) + (i / 2)] |= (pair >> (16 * (lane % 2)) & 0xFFFF)
+                                                           << (16 * (i % 2));
+    }
+  }
+  EXPECT_TRUE(gives({.which = Case::kStoreTransposed}, scrambled_rows(4), expected));
+}
+
+TEST_F(Hopper, BlocksOfAClusterShareTheirBoxes) {
+  constexpr int kBlocks = 6;
+  constexpr int kRoundWords = kBlocks * 8 * 32;
+  const DeviceWords source(device(), words_from(kHandovers * kRoundWords, scrambled));
+  const TensorMap map = device().tensor_map({.data = source.data(),
+                                             .element_bytes = 1,
+                                             .rank = 4,
+                                             .sizes = {128, 8 * kBlocks, kHandovers, 1},
+                                             .stride_bytes = {128, 4 * kRoundWords, 16},
+                                             .box = {128, 8, 1, 1}});
+  const Words expected = words_from(kBlocks * kHandovers * kSharedBoxWords, [](int i) {
+    const int word = i % kSharedBoxWords;
+    const int round = i / kSharedBoxWords % kHandovers;
+    const int cluster = i / kSharedBoxWords / kHandovers / 2;
+    return scrambled((round * kRoundWords) + (cluster * kSharedBoxWords) +
+                     (word ^ (word / 32 % 8 * 4)));
+  });
+  EXPECT_TRUE(run(kShareBoxes, {.map = map}, {0}, expected, {.blocks = kBlocks}));
+}
+
 TEST_F(Hopper, TmaCopiesARunAtAnyMultipleOf16) {
   const Words expected = words_from(164, [](int word) { return scrambled(word + 4); });
-  EXPECT_TRUE(
-      gives({.which = Case::kTmaCopy, .target_offset = 48}, words_from(168, scrambled), expected));
+  for (const Case which : {Case::kTmaCopy, Case::kTmaCopyStreaming}) {
+    EXPECT_TRUE(gives({.which = which, .target_offset = 48}, words_from(168, scrambled), expected));
+  }
 }
 
 TEST_F(Hopper, MovingRegistersKeepsTheirValues) {
@@ -137,7 +173,8 @@ struct Operands {
 Operands lay_out(Case which, const Format& format, int n, int span_bytes) {
   const int bytes = element_bytes(format.type);
   const int depth = kDepthBytes / bytes;
-  const bool in_registers = which == Case::kWgmmaRegisters || which == Case::kWgmmaWidest;
+  const bool in_registers =
+      which == Case::kWgmmaRegisters || which == Case::kWgmmaWidest || which == Case::kWgmmaSparse;
   const bool k_major = which != Case::kWgmmaRegisters && which != Case::kWgmmaTransposed;
   const Panels a{0, 64, span_bytes};
   const Panels b{kABytes, k_major ? n : depth, span_bytes};
@@ -148,11 +185,14 @@ Operands lay_out(Case which, const Format& format, int n, int span_bytes) {
     });
   }
   operands.image.resize((kABytes + (n * kDepthBytes)) / 4);
+  const auto code = [&](int value) {
+    return which == Case::kWgmmaInt8 ? static_cast<u32>(18 * value) & 0xFF : format.code(value);
+  };
   for (int k = 0; k < depth; ++k) {
     for (int m = 0; m < 64 && !in_registers; ++m)
-      a.put(operands.image, m, bytes * k, format.code(a_value(m, k)));
+      a.put(operands.image, m, bytes * k, code(a_value(m, k)));
     for (int i = 0; i < n; ++i)
-      b.put(operands.image, k_major ? i : k, bytes * (k_major ? k : i), format.code(b_value(i, k)));
+      b.put(operands.image, k_major ? i : k, bytes * (k_major ? k : i), code(b_value(i, k)));
   }
   for (int step = 0; step < kWgmmaSteps; ++step) {
     operands.args.a_descriptors[step] = a.descriptor(step, true);
@@ -187,6 +227,30 @@ TEST_F(Hopper, WgmmaOfFp8Swizzle64) { expect_product(Case::kWgmmaShared, 48, 64,
 TEST_F(Hopper, WgmmaOfFp8FromRegisters) {
   expect_product(Case::kWgmmaWidest, 256, 128, kFp8Formats);
 }
+
+TEST_F(Hopper, WgmmaOfBytes) {
+  const Words expected = rows_from(
+      24, [](int i, int thread) { return 18 * 18 * product_at(thread, i, 0, kDepthBytes); });
+  const auto [args, image] = lay_out(Case::kWgmmaInt8, kE4M3, 48, 128);
+  EXPECT_TRUE(gives(args, image, expected));
+}
+
+void Hopper::expect_sparse_product(Case which, const Format& format) const {
+  const int survivors = kDepthBytes / 2 / element_bytes(format.type);
+  const Words expected = rows_from(
+      24, [&](int i, int thread) { return float_bits(sparse_product_at(thread, i, survivors)); });
+  auto [args, image] = lay_out(which, format, 48, 128);
+  const Words positions = rows_from(kSparseSteps, [&](int step, int thread) {
+    return positions_word(format, thread, step, step % 2);
+  });
+  image.insert(image.end(), positions.begin(), positions.end());
+  EXPECT_TRUE(gives(args, image, expected));
+}
+
+TEST_F(Hopper, SparseWgmmaOfF16) { expect_sparse_product(Case::kWgmmaSparse, kF16); }
+TEST_F(Hopper, SparseWgmmaOfBF16) { expect_sparse_product(Case::kWgmmaSparse, kBF16); }
+TEST_F(Hopper, SparseWgmmaOfE4M3) { expect_sparse_product(Case::kWgmmaSparse, kE4M3); }
+TEST_F(Hopper, SparseWgmmaFromShared) { expect_sparse_product(Case::kWgmmaSparseShared, kE4M3); }
 
 TEST_F(Hopper, WgmmaGroupsFinishInOrder) {
   const Words expected = rows_from(16, [](int row, int thread) {

@@ -12,7 +12,7 @@ TEST(Nvrtc, CompilesThePrograms) {
     for (const KernelSource& source :
          {kPortableCases.source(80), kPortableCases.source(90), kHopperCases.source(90),
           kNumberCases.source(80), kNumberCases.source(89), kNumberCases.source(90, 80),
-          kNumberCases.source(90)}) {
+          kNumberCases.source(90), kMixedCases.source(80), kMixedCases.source(90)}) {
       const CompiledKernel kernel = fetch_cubin(source);
       EXPECT_FALSE(kernel.cubin.empty());
       // A GPU would then run something other than the instructions under test.

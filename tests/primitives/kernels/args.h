@@ -30,16 +30,23 @@ enum class Case : int {
   kCopyAsyncWord,
   kLoadMatrices,
   kMma,
+  kMmaInt8,
+  kMmaSparse,
   kMbarrier,
   kArriveAfterCopies,
   kStoreMatrices,
+  kStoreTransposed,
   kTma,
   kTmaCopy,
+  kTmaCopyStreaming,
   kWgmmaShared,
   kWgmmaTransposed,
   kWgmmaRegisters,
   kWgmmaWidest,
   kWgmmaGroups,
+  kWgmmaInt8,
+  kWgmmaSparse,
+  kWgmmaSparseShared,
   kExp2,
   kLog2,
   kReciprocal,
@@ -49,6 +56,9 @@ enum class Case : int {
   kBuiltin,
   kFloatFromF16,
   kMultiplyPairs,
+  kFmaPairs,
+  kSubtractPairs,
+  kAndOr,
   kPermuteBytes,
   kF16PairFromE4M3,
   kPackFp8,
@@ -91,6 +101,8 @@ inline constexpr int kRegisterThreads = 384;
 inline constexpr int kSharedBytes = 96 << 10;
 inline constexpr int kHandovers = 5;
 inline constexpr int kWgmmaSteps = 8;
+inline constexpr int kSparseSteps = kWgmmaSteps / 2;
+inline constexpr int kSharedBoxWords = 512;  ///< Of the two boxes that a cluster shares.
 
 struct Args {
   TensorMap map;

@@ -1,6 +1,7 @@
 // The instructions of sm_90a. hopper_test.cc says what each case must give.
 #pragma once
 
+#include "device/ptx/cluster.cuh"
 #include "device/ptx/cp_async.cuh"
 #include "device/ptx/math.cuh"
 #include "device/ptx/mbarrier.cuh"
@@ -9,6 +10,8 @@
 #include "device/ptx/thread.cuh"
 #include "device/ptx/tma.cuh"
 #include "device/ptx/wgmma.cuh"
+#include "device/ptx/wgmma_int8.cuh"
+#include "device/ptx/wgmma_sparse.cuh"
 #include "kernels/args.h"
 
 namespace pagewarp::test {
@@ -75,7 +78,9 @@ PW_INLINE void store_fragments(const Args& args) {
   const int thread = ptx::thread_index();
   u32 registers[4];
   for (int i = 0; i < 4; ++i) registers[i] = ptx::load_global(args.in + (i * kThreads) + thread);
-  ptx::store_matrices(slot(4 * (thread * 5 % kThreads)), registers);
+  const ptx::SharedAddress row = slot(4 * (thread * 5 % kThreads));
+  args.which == Case::kStoreMatrices ? ptx::store_matrices(row, registers)
+                                     : ptx::store_matrices_transposed(row, registers);
   ptx::sync_block();
   write_shared(args, 0);
 }
@@ -87,7 +92,10 @@ PW_INLINE void load_run(const Args& args) {
     const int bytes = 4 * args.out_words;
     ptx::tma_prefetch(args.in + 4, bytes);
     ptx::mbarrier_arrive_expecting(barrier(0), bytes);
-    ptx::tma_copy(slot(0) + args.target_offset, args.in + 4, bytes, barrier(0));
+    const ptx::SharedAddress target = slot(0) + args.target_offset;
+    args.which == Case::kTmaCopy
+        ? ptx::tma_copy(target, args.in + 4, bytes, barrier(0))
+        : ptx::tma_copy(target, args.in + 4, bytes, barrier(0), ptx::streaming_policy());
   }
   ptx::mbarrier_wait(barrier(0), 0);
   write_shared(args, args.target_offset);
@@ -192,20 +200,92 @@ PW_INLINE void multiply_in_groups(const Args& args) {
   write_rows(args, 8, d[1]);
 }
 
+PW_INLINE void multiply_bytes(const Args& args) {
+  fill_shared(args);
+  int d[24];
+  PW_UNROLL
+  for (int& value : d) value = 7;
+  ptx::pin_registers(d);
+  ptx::wgmma_fence();
+  PW_UNROLL
+  for (int step = 0; step < kWgmmaSteps; ++step) {
+    ptx::wgmma_int8(d, placed(args.a_descriptors[step]), placed(args.b_descriptors[step]),
+                    step > 0);
+  }
+  ptx::wgmma_commit();
+  ptx::wgmma_wait<0>();
+  ptx::pin_registers(d);
+  PW_UNROLL
+  for (int i = 0; i < 24; ++i) {
+    ptx::store_global(args.out + (i * kThreads) + ptx::thread_index(), static_cast<u32>(d[i]));
+  }
+}
+
+/// The positions are the last rows of the input. Odd steps of a 16-bit type use selector 1.
+template <Element kType, bool kRegisters>
+PW_INLINE void multiply_sparse_as(const Args& args) {
+  fill_shared(args);
+  const int thread = ptx::thread_index();
+  float d[24] = {7};
+  u32 a[kSparseSteps][4];
+  u32 positions[kSparseSteps];
+  PW_UNROLL
+  for (int step = 0; step < kSparseSteps; ++step) {
+    PW_UNROLL
+    for (int r = 0; r < 4; ++r)
+      a[step][r] = ptx::load_shared<u32>(slot((((4 * step) + r) * kThreads) + thread));
+    positions[step] =
+        ptx::load_shared<u32>(slot(args.in_words + ((step - kSparseSteps) * kThreads) + thread));
+    ptx::pin_registers(a[step]);
+  }
+  ptx::pin_registers(positions);
+  ptx::pin_registers(d);
+  ptx::wgmma_fence();
+  PW_UNROLL
+  for (int step = 0; step < kSparseSteps; ++step) {
+    const u64 b = placed(args.b_descriptors[2 * step]);
+    if constexpr (!kRegisters) {
+      ptx::wgmma_sparse_e4m3(d, placed(args.a_descriptors[step]), b, positions[step], step > 0);
+    } else if (step % 2 == 0) {
+      ptx::wgmma_sparse<kType, 0>(d, a[step], b, positions[step], step > 0);
+    } else {
+      ptx::wgmma_sparse<kType, element_bytes(kType) - 1>(d, a[step], b, positions[step], true);
+    }
+  }
+  ptx::wgmma_commit();
+  ptx::wgmma_wait<0>();
+  write_rows(args, 0, d);
+}
+
+PW_INLINE void multiply_sparse(const Args& args) {
+  if (args.type == Element::kF16) {
+    multiply_sparse_as<Element::kF16, true>(args);
+  } else if (args.type == Element::kBF16) {
+    multiply_sparse_as<Element::kBF16, true>(args);
+  } else {
+    multiply_sparse_as<Element::kE4M3, true>(args);
+  }
+}
+
 PW_KERNEL(hopper_cases, kThreads, 1, Args) {
   ptx::wait_for_previous_kernel();
   // clang-format off
   switch (args.which) {
     case Case::kMbarrier: return hand_over(args);
     case Case::kArriveAfterCopies: return hand_over_copies(args);
+    case Case::kStoreTransposed:
     case Case::kStoreMatrices: return store_fragments(args);
     case Case::kTma: return load_box(args);
+    case Case::kTmaCopyStreaming:
     case Case::kTmaCopy: return load_run(args);
     case Case::kWgmmaShared: return multiply<48, false, false>(args);
     case Case::kWgmmaTransposed: return multiply<128, false, true>(args);
     case Case::kWgmmaRegisters: return multiply<128, true, true>(args);
     case Case::kWgmmaWidest: return multiply<256, true, false>(args);
     case Case::kWgmmaGroups: return multiply_in_groups(args);
+    case Case::kWgmmaInt8: return multiply_bytes(args);
+    case Case::kWgmmaSparse: return multiply_sparse(args);
+    case Case::kWgmmaSparseShared: return multiply_sparse_as<Element::kE4M3, false>(args);
     default: return;
   }
   // clang-format on
@@ -223,6 +303,31 @@ PW_KERNEL(move_registers, kRegisterThreads, 1, Args) {
     ptx::grow_registers<240>();
     ptx::store_global(args.out + thread, value + 240);
   }
+}
+
+/// In each round both blocks of a cluster send a box of 8 rows to both, and write out what they
+/// got.
+PW_KERNEL(share_boxes, kThreads, 1, Args) {
+  const int thread = ptx::thread_index();
+  const int block = ptx::block_index();
+  init_barriers(1, 2 * kThreads);
+  ptx::sync_cluster();
+  ptx::wait_for_previous_kernel();
+  for (int round = 0; round < kHandovers; ++round) {
+    if (thread == 0) {
+      ptx::mbarrier_wait(barrier(1), (round & 1) ^ 1);
+      ptx::mbarrier_arrive_expecting(barrier(0), 4 * kSharedBoxWords);
+      ptx::tma_load_multicast(slot(block % 2 * kSharedBoxWords / 2), args.map, 0, 8 * block, round,
+                              0, barrier(0), 3);
+    }
+    ptx::mbarrier_wait(barrier(0), round & 1);
+    u32* out = args.out + (((block * kHandovers) + round) * kSharedBoxWords);
+    for (int word = thread; word < kSharedBoxWords; word += kThreads) {
+      ptx::store_global(out + word, ptx::load_shared<u32>(slot(word)));
+    }
+    for (int rank = 0; rank < 2; ++rank) ptx::mbarrier_arrive_in(rank, barrier(1));
+  }
+  ptx::sync_cluster();
 }
 
 }  // namespace pagewarp::test

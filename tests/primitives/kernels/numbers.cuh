@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/convert.cuh"
+#include "device/ptx/bits.cuh"
 #include "device/ptx/math.cuh"
 #include "device/ptx/memory.cuh"
 #include "device/ptx/thread.cuh"
@@ -97,6 +98,8 @@ PW_INLINE u32 compute_in(const Args& args, u32 a, u32 b, u32 c) {
   } else if constexpr (is_fp8(kType)) {
     return compute_fp8<kType>(args, a, b);
   } else {
+    if (args.which == Case::kFmaPairs) return ptx::fma_pairs<kType>(a, b, c);
+    if (args.which == Case::kSubtractPairs) return ptx::subtract_pairs<kType>(a, b);
     return args.which == Case::kMultiplyPairs ? ptx::multiply_pairs<kType>(a, b) : 0;
   }
 }
@@ -105,6 +108,7 @@ PW_INLINE u32 compute(const Args& args, u32 a, u32 b, u32 c) {
   const float x = ptx::float_from_bits(a);
   // clang-format off
   switch (args.which) {
+    case Case::kAndOr: return ptx::and_or(a, b, c);
     case Case::kExp2: return ptx::bits_of(ptx::exp2(x));
     case Case::kLog2: return ptx::bits_of(ptx::log2(x));
     case Case::kReciprocal: return ptx::bits_of(ptx::reciprocal(x));
