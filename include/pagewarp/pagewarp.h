@@ -9,5 +9,6 @@
 #include "pagewarp/merge.h"
 #include "pagewarp/mla.h"
 #include "pagewarp/runtime.h"
+#include "pagewarp/sampling.h"
 #include "pagewarp/tensor.h"
 #include "pagewarp/top_k.h"

@@ -1,0 +1,232 @@
+// A row as its block sees it: the summary of each chunk, and passes over the chunks that matter.
+#pragma once
+
+#include "device/block_sums.cuh"
+#include "sampling/kernels/row.cuh"
+#include "sampling/kernels/team.cuh"
+
+namespace pagewarp::sampling {
+
+struct alignas(8) Token {
+  int column;
+  float score;
+};
+
+/// Every thread calls each member that is not a getter. A thread owns a run of adjacent chunks.
+class Chunks {
+ public:
+  PW_INLINE Chunks(const Problem& problem, int row, Team& team)
+      : row_(problem, row),
+        team_(team),
+        memory_{problem.chunks},
+        first_(ptx::thread_index() * ceil_div(problem.chunks, kRowThreads)),
+        end_(lesser(first_ + ceil_div(problem.chunks, kRowThreads), problem.chunks)) {
+    const ChunkSummary* summaries = problem.summaries + (i64{row} * problem.chunks);
+    constexpr int kBatch = 4;
+    PW_NO_UNROLL
+    for (int chunk = first_; chunk < end_; chunk += kBatch) {
+      ChunkSummary batch[kBatch];
+      PW_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        batch[i] = ptx::load_global(summaries + lesser(chunk + i, end_ - 1));
+      }
+      PW_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        if (chunk + i >= end_) break;
+        tops().set(chunk + i, batch[i].top);
+        masses().set(chunk + i, batch[i].mass);
+      }
+    }
+  }
+
+  /// Comes first. Returns whether the row is valid; if not, only `first_top` may follow.
+  PW_INLINE bool weigh(float scale) {
+    u32 most[3] = {};  // The largest key, the least that has weight (inverted), and any fault.
+    for_each_own([&](float top, float mass) {
+      most[0] = greater(most[0], key_of(top));
+      if (top >= kLeastScore) most[1] = greater(most[1], ~key_of(top));
+      if (!(mass <= kLargestFloat)) most[2] = 1;
+    });
+    team_.max(most);
+    top_ = score_of_key(most[0]);
+    if (most[2] != 0 || top_ < (kLogits ? kLeastScore : kLeastNormalFloat)) return false;
+    least_top_ = score_of_key(~most[1]);
+    scale_ = scale;
+    weights_ = Weights(top_, scale);
+    PW_NO_UNROLL
+    for (int chunk = first_; chunk < end_; ++chunk) {
+      masses().set(chunk, weights_.of(ChunkSummary{tops()[chunk], masses()[chunk]}));
+    }
+    add_up();
+    return true;
+  }
+
+  [[nodiscard]] PW_INLINE Team& team() const { return team_; }
+  [[nodiscard]] PW_INLINE const Weights& weights() const { return weights_; }
+  [[nodiscard]] PW_INLINE float top() const { return top_; }
+  /// Among the chunks that have a token to draw.
+  [[nodiscard]] PW_INLINE float least_top() const { return least_top_; }
+  /// The weight of the tokens that are still in.
+  [[nodiscard]] PW_INLINE float total() const { return weight_of(mass_.total); }
+
+  /// Calls `visit(top, mass)`.
+  template <class Visit>
+  PW_INLINE void for_each_own(Visit visit) const {
+    PW_NO_UNROLL
+    for (int chunk = first_; chunk < end_; ++chunk) visit(tops()[chunk], masses()[chunk]);
+  }
+
+  /// Limits passes to the chunks that have a score of at least `least`, and returns their number.
+  PW_INLINE int select(float least) {
+    int own = 0;
+    for_each_own([&](float top, float /*mass*/) { own += top >= least ? 1 : 0; });
+    auto [place, count] = team_.scan(own);
+    PW_NO_UNROLL
+    for (int chunk = first_; chunk < end_; ++chunk) {
+      if (tops()[chunk] >= least) selection().set(place++, static_cast<u16>(chunk));
+    }
+    ptx::sync_block();
+    return selected_ = count;
+  }
+
+  /// A whole warp calls `visit(column, scores)` for each selected chunk, with four scores a lane.
+  template <int kLoads, class Visit>
+  PW_INLINE void pass(Visit visit) const {
+    PW_NO_UNROLL
+    for (int first = warp_index(); first < selected_; first += kLoads * kRowWarps) {
+      int columns[kLoads];
+      PW_UNROLL
+      for (int i = 0; i < kLoads; ++i) {
+        const int place = first + (i * kRowWarps);
+        columns[i] = place < selected_ ? own_column(selection()[place]) : kMaxVocabulary;
+      }
+      Four scores[kLoads];
+      row_.load(columns, scores);
+      PW_UNROLL
+      for (int i = 0; i < kLoads; ++i) {
+        if (first + (i * kRowWarps) < selected_) visit(columns[i], scores[i]);
+      }
+    }
+  }
+
+  /// Takes out the tokens below `cut`.
+  PW_INLINE void drop_below(float cut) {
+    if (cut <= cut_) return;
+    cut_ = cut;
+    PW_NO_UNROLL
+    for (int chunk = first_; chunk < end_; ++chunk) masses().set(chunk, 0);
+    select(cut);
+    pass<4>([&](int column, const Four& scores) {
+      float mass = 0;
+      for (const float score : scores.at) mass += score >= cut ? weights_.of(score) : 0;
+      PW_UNROLL
+      for (int mask = 1; mask < 32; mask *= 2) mass += ptx::shuffle_xor(mass, mask);
+      if (lane_index() == 0) masses().set(column / kChunk, mass);
+    });
+    ptx::sync_block();
+    add_up();
+  }
+
+  /// Picks a token that is still in for the `fraction` of each of kCount lanes from `first_lane`.
+  template <int kCount>
+  PW_INLINE SharedArray<Token> pick(u64 fraction, int first_lane) {
+    const auto chunk_picks = shared_at<ChunkPick>(RowMemory::kChunkPicks);
+    const auto picks = shared_at<Token>(RowMemory::kPicks);
+    const u64 own_target = share_of(fraction, mass_.total);
+    PW_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const u64 target = ptx::shuffle(own_target, first_lane + i) - mass_.before;
+      if (target < own_mass_) chunk_picks.set(i, own_chunk_at(target));
+    }
+    ptx::sync_block();
+    const int warp = warp_index();
+    if (warp < kCount) pick_in_chunk(chunk_picks[warp], picks.address(warp));
+    ptx::sync_block();
+    return picks;
+  }
+
+  /// The first column that holds the largest number, or else 0.
+  PW_INLINE int first_top() {
+    select(top_);
+    const int column = own_column(selection()[0]);
+    const Four scores = row_.load(column);
+    int first = kMaxVocabulary;
+    PW_UNROLL
+    for (int i = 3; i >= 0; --i) first = scores.at[i] == top_ ? column + i : first;
+    first = ptx::min_of_lanes(first);
+    return first < row_.columns() && top_ >= kLeastScore ? first : 0;
+  }
+
+ private:
+  struct alignas(8) ChunkPick {
+    int chunk;
+    float fraction;  ///< Of the chunk's mass.
+  };
+
+  [[nodiscard]] static PW_INLINE SharedArray<float> tops() {
+    return shared_at<float>(RowMemory::kTops);
+  }
+  [[nodiscard]] PW_INLINE SharedArray<float> masses() const {
+    return shared_at<float>(memory_.masses());
+  }
+  [[nodiscard]] PW_INLINE SharedArray<u16> selection() const {
+    return shared_at<u16>(memory_.selection());
+  }
+  static PW_INLINE int own_column(int chunk) { return (chunk * kChunk) + (4 * lane_index()); }
+
+  PW_INLINE void add_up() {
+    own_mass_ = 0;
+    for_each_own([&](float /*top*/, float mass) { own_mass_ += mass_of(mass); });
+    mass_ = team_.scan(own_mass_);
+  }
+
+  [[nodiscard]] PW_INLINE ChunkPick own_chunk_at(u64 target) const {
+    int chunk = first_;
+    PW_NO_UNROLL
+    for (; target >= mass_of(masses()[chunk]); ++chunk) target -= mass_of(masses()[chunk]);
+    return {chunk, weight_of(target) * ptx::reciprocal(masses()[chunk])};
+  }
+
+  /// The chunk's top is in, so the total is positive and exactly one token is picked.
+  PW_INLINE void pick_in_chunk(ChunkPick pick, ptx::SharedAddress result) const {
+    constexpr float kPartsOfTop = 0x1.FCp23F;  // So that a chunk's sum fits in an int.
+    const int column = own_column(pick.chunk);
+    const Four scores = row_.load(column);
+    const Weights weights(tops()[pick.chunk], scale_);
+    int parts[4];
+    int own = 0;
+    PW_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const float weight = scores.at[i] >= cut_ ? weights.of(scores.at[i]) : 0;
+      parts[i] = static_cast<int>(ptx::fma(weight, kPartsOfTop, 0.5F));
+      own += parts[i];
+    }
+    const int through = sum_through_lane(own);
+    const int total = ptx::shuffle(through, 31);
+    int target = lesser(static_cast<int>(pick.fraction * static_cast<float>(total)), total - 1);
+    target -= through - own;
+    PW_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      if (target >= 0 && target < parts[i]) {
+        ptx::store_shared(result, Token{column + i, scores.at[i]});
+      }
+      target -= parts[i];
+    }
+  }
+
+  Row row_;
+  Team& team_;
+  RowMemory memory_;
+  int first_;
+  int end_;
+  int selected_ = 0;
+  float top_ = 0;
+  float least_top_ = 0;
+  float scale_ = 0;
+  float cut_ = kLeastScore;
+  Weights weights_{};
+  u64 own_mass_ = 0;
+  Prefix<u64> mass_{};
+};
+
+}  // namespace pagewarp::sampling
