@@ -4,6 +4,7 @@
 #include "pagewarp/attention.h"
 #include "pagewarp/cascade.h"
 #include "pagewarp/error.h"
+#include "pagewarp/gemm.h"
 #include "pagewarp/indexer.h"
 #include "pagewarp/kv_cache.h"
 #include "pagewarp/merge.h"

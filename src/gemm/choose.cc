@@ -1,0 +1,131 @@
+#include "gemm/choose.h"
+
+#include <algorithm>
+#include <optional>
+#include <string>
+
+#include "gemm/formats.h"
+#include "gemm/kernels/hopper_layout.h"
+#include "pagewarp/error.h"
+#include "runtime/tuning.h"
+
+namespace pagewarp::gemm {
+namespace {
+
+constexpr int kMostStages = 8;
+constexpr i64 kBandBytes = 16 << 20;
+
+/// Returns the override of `weight_bytes`, whose default depends on the other fields.
+std::optional<int> apply_tuning(Proposal& proposal) {
+  Tuning tuning;
+  const auto take = [&](const char* name, int& value) {
+    const std::optional<int> tuned = tuning.take("gemm", name);
+    if (tuned && *tuned < 1) {
+      throw ValueError("PAGEWARP_TUNE has gemm." + std::string(name) + "=" +
+                       std::to_string(*tuned) + "; it must be at least 1");
+    }
+    value = tuned.value_or(value);
+  };
+  Shape& shape = proposal.shape;
+  take("warpgroups", shape.warpgroups);
+  take("slabs", shape.slabs);
+  take("columns", shape.columns);
+  take("panels", shape.panels);
+  take("stages", shape.stages);
+  take("cluster", shape.cluster);
+  take("blocks_per_sm", shape.blocks_per_sm);
+  take("splits", proposal.splits);
+  if (const auto token_rows = tuning.take("gemm", "token_rows"))
+    shape.token_rows = *token_rows != 0;
+  const std::optional<int> weight_bytes = tuning.take("gemm", "weight_bytes");
+  tuning.refuse_unused();
+  return weight_bytes;
+}
+
+int stages_that_fit(Shape shape, const DeviceLimits& limits) {
+  const int room = lesser(limits.shared_bytes_per_block,
+                          (limits.shared_bytes_per_sm / shape.blocks_per_sm) - 1024);
+  shape.stages = kMostStages;
+  while (shape.stages > 2 && shared_bytes_of(shape, limits) > room) --shape.stages;
+  return shape.stages;
+}
+
+/// The divisor of `count` whose ratio to `wanted` is nearest to 1.
+int nearest_divisor(int count, int wanted) {
+  if (count <= wanted) return count;
+  const auto ratio = [&](int value) {
+    return static_cast<double>(greater(value, wanted)) / lesser(value, wanted);
+  };
+  int best = 1;
+  for (int low = 1; low * low <= count; ++low) {
+    if (count % low == 0) best = std::ranges::min({best, low, count / low}, {}, ratio);
+  }
+  return best;
+}
+
+}  // namespace
+
+int threads_of(const Shape& shape, const DeviceLimits& limits) {
+  return limits.hopper_kernels ? HopperLayout{shape}.threads() : 128 * shape.warpgroups;
+}
+
+int shared_bytes_of(const Shape& shape, const DeviceLimits& limits) {
+  return limits.hopper_kernels ? HopperLayout{shape}.shared_bytes()
+                               : shape.stages * shape.stage_bytes();
+}
+
+Choice choose(const Form& form, int tokens, int channels, int depth, int experts,
+              const DeviceLimits& limits, std::size_t workspace_bytes) {
+  const Sizes sizes{greater(tokens, 1), greater(channels, 1), depth, experts};
+  const FormatKernel& kernel = format_of(form.weights).kernel(limits);
+  Proposal proposal = kernel.propose(form, sizes, limits);
+  Shape& shape = proposal.shape;
+  const std::optional<int> weight_bytes = apply_tuning(proposal);
+  shape.weight_bytes = weight_bytes ? *weight_bytes : kernel.weight_bytes(form, shape);
+  if (shape.stages == 0) shape.stages = stages_that_fit(shape, limits);
+
+  const Config config{form, shape};
+  const auto room = static_cast<int>(lesser(workspace_bytes, kMostWorkspaceBytes) /
+                                     split_bytes(sizes.tokens, sizes.channels));
+  const int splits = form.grouped ? 1 : greater(lesser(proposal.splits, room), 1);
+  const int steps = ceil_div(depth, config.step_depth());
+  return {config, ceil_div(steps, ceil_div(steps, splits))};
+}
+
+std::vector<Choice> every_choice(const Form& form, int channels, int depth, int experts,
+                                 const DeviceLimits& limits) {
+  std::vector<Choice> choices;
+  for (int tokens = 1; tokens <= kMaxTokens; tokens += 1 + (tokens / 256)) {
+    const Choice choice =
+        choose(form, tokens, channels, depth, experts, limits, kMostWorkspaceBytes);
+    const auto known = std::ranges::find(choices, choice.config, &Choice::config);
+    if (known == choices.end()) {
+      choices.push_back(choice);
+    } else {
+      known->splits = greater(known->splits, choice.splits);
+    }
+  }
+  return choices;
+}
+
+Division divide(const Choice& choice, const Problem& problem, const DeviceLimits& limits) {
+  const auto& [form, shape] = choice.config;
+  const int token_tiles =
+      form.grouped ? most_token_tiles(problem.tokens, problem.experts, shape.tile_tokens())
+                   : ceil_div(problem.tokens, shape.tile_tokens());
+  const int channel_turns = ceil_div(problem.channels, shape.tile_channels() * shape.cluster);
+  const i64 tile_bytes = i64{shape.tile_tokens()} * problem.depth * operand_bytes(form.type);
+  const auto band = static_cast<int>(greater(kBandBytes / tile_bytes, i64{1}));
+  const i64 turns = i64{token_tiles} * channel_turns * choice.splits;
+  const int resident = greater(limits.sms * shape.blocks_per_sm / shape.cluster, 1);
+  const int steps = ceil_div(problem.depth, choice.config.step_depth());
+  return {.clusters = static_cast<int>(lesser(turns, i64{resident})),
+          .token_tiles = token_tiles,
+          .splits = Divisor::of(choice.splits),
+          .channel_turns = Divisor::of(channel_turns),
+          .band = Divisor::of(form.grouped ? 1 : nearest_divisor(token_tiles, band)),
+          .split_steps = ceil_div(steps, choice.splits),
+          .steps = steps};
+}
+
+}  // namespace pagewarp::gemm

@@ -1,0 +1,58 @@
+// What each weight format supplies to the host code that all of them share.
+#pragma once
+
+#include "gemm/kernels/problem.h"
+#include "runtime/device_limits.h"
+
+namespace pagewarp::gemm {
+
+/// Each is at least 1. If the product is grouped, `tokens` is the rows of all experts.
+struct Sizes {
+  int tokens;
+  int channels;
+  int depth;
+  int experts;
+
+  /// The tokens that few experts will exceed: their mean, plus two standard deviations.
+  [[nodiscard]] int busy_expert_tokens() const;
+};
+
+struct Proposal {
+  /// `weight_bytes` is filled in later, and so are `stages` that are 0, with as many as fit.
+  Shape shape;
+  int splits = 1;  ///< It is cut to what the workspace and the depth allow.
+};
+
+/// The splits of the depth that fill the GPU in one wave, with at least a few steps in each.
+int splits_to_fill(const Form& form, const Shape& shape, const Sizes& sizes,
+                   const DeviceLimits& limits);
+
+/// A format's kernel in one kernel set.
+struct FormatKernel {
+  const char* file;  ///< In gemm/kernels. It defines `gemm_hopper` or `gemm_portable`.
+  Proposal (*propose)(const Form& form, const Sizes& sizes, const DeviceLimits& limits);
+  int (*weight_bytes)(const Form& form, const Shape& shape);
+};
+
+constexpr int kWidenedChannels = 8;
+
+struct Format {
+  Weights weights;
+  FormatKernel hopper;
+  FormatKernel portable;
+  /// Writes the weights of kWidenedChannels channels, from a multiple of that, as [channel, depth].
+  /// It applies any scales that are packed with them, and none of those in `problem`.
+  void (*widen)(const Form& form, const Problem& problem, int expert, int first_channel,
+                float* rows);
+
+  [[nodiscard]] const FormatKernel& kernel(const DeviceLimits& limits) const {
+    return limits.hopper_kernels ? hopper : portable;
+  }
+};
+
+const Format& format_of(Weights weights);
+
+/// The proposal for the portable main loop, for formats whose stages are no larger than kPlain's.
+Proposal propose_portable(const Form& form, const Sizes& sizes, const DeviceLimits& limits);
+
+}  // namespace pagewarp::gemm
