@@ -32,9 +32,8 @@ class Chunks {
       }
       PW_UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        if (chunk + i >= end_) break;
-        tops().set(chunk + i, batch[i].top);
-        masses().set(chunk + i, batch[i].mass);
+        tops().set(lesser(chunk + i, end_ - 1), batch[i].top);
+        masses().set(lesser(chunk + i, end_ - 1), batch[i].mass);
       }
     }
   }

@@ -1,6 +1,7 @@
 // A row of scores in global memory, and the weights that its scores stand for.
 #pragma once
 
+#include "device/order_key.h"
 #include "device/ptx/math.cuh"
 #include "device/ptx/memory.cuh"
 #include "device/score_row.cuh"
@@ -89,7 +90,8 @@ class Row {
       for (int i = 0; i < kCount; ++i) {
         Scores::Four bits;
         for (u32& word : bits.at) word = kScoreBytes == 4 ? kAbsent : kAbsent * 0x10001;
-        if (columns[i] < end) bits = row.load_four(columns[i]);
+        if (columns[i] < end)
+          bits = ptx::load_global(reinterpret_cast<const Scores::Four*>(row.address(columns[i])));
         PW_UNROLL
         for (int j = 0; j < 4; ++j) scores[i].at[j] = Scores::number(Scores::bits_in(bits, j));
       }
