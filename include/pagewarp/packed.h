@@ -22,7 +22,7 @@ struct PackedInfo {
   PackedKind kind = PackedKind::kInt4;
   DType dtype = DType::kFloat16;  ///< Of the activations.
   int experts = 0;                ///< 0 if there is no axis of experts. At most 4096.
-  int channels = 0;               ///< A multiple of 8, up to 2^24, like the next.
+  int channels = 0;               ///< A multiple of 8, up to 2^20, like the next.
   int depth = 0;
   int group = 0;  ///< The stored columns that share a stored scale.
   bool zero_points = false;
@@ -70,19 +70,22 @@ void pack_weights(const Checkpoint& checkpoint, const TensorView& out);
 PackedInfo read_packed_header(const void* header, std::size_t bytes);
 
 /// Writes the weights that products use. Both are on the CPU. `out` is [channels, depth] after any
-/// axis of experts, with a last stride of 1, and is kFloat32 or of `info.dtype`.
+/// axis of experts, with a last stride of 1, and is kFloat32, kFloat16 or kBFloat16.
 void unpack_weights(const PackedWeights& weights, const TensorView& out);
 
 /// Rows of `activations` and `out` have stride 1 and start on multiples of 16 bytes.
 struct PackedGemmTensors {
   TensorView activations;   ///< [tokens, depth], of `info.dtype`
-  TensorView token_scales;  ///< Optional, for FP8 activations only: kFloat32 [tokens] or [1]
+  TensorView token_scales;  ///< Optional, for FP8 activations only: kFloat32 [tokens], or one value
   TensorView bias;          ///< Optional: [channels], of the type of `out`
   TensorView out;           ///< [tokens, channels], of `info.dtype`; for FP8, kFloat16 or kBFloat16
-  TensorView workspace;     ///< Of `packed_gemm_workspace_bytes`. Optional if that is 0.
+  /// Of any content. It is optional but for act-order, which needs 2 * tokens * `sorted_depth`
+  /// bytes. With more, a GPU runs small products faster.
+  TensorView workspace;
 };
 
-std::size_t packed_gemm_workspace_bytes(const PackedInfo& info, int tokens, Device device);
+/// A workspace of this size serves every call with up to so many tokens.
+std::size_t packed_gemm_workspace_bytes(const PackedInfo& info, int tokens);
 
 /// out = activations * weights^T + bias, summed in float32, for weights without experts. On a GPU
 /// it only enqueues kernels.

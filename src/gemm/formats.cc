@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "gemm/packed.h"
 #include "gemm/plain.h"
 #include "pagewarp/error.h"
 
@@ -22,6 +23,14 @@ constexpr std::array kFormats{
            {"hopper_block.cuh", propose_plain_hopper, plain_weight_bytes},
            {"portable_block.cuh", propose_portable, plain_weight_bytes},
            widen_plain},
+    Format{Weights::kInt4,
+           {"hopper_packed.cuh", propose_packed_hopper, record_weight_bytes},
+           {"portable_packed.cuh", propose_packed_portable, record_weight_bytes},
+           widen_packed},
+    Format{Weights::kInt8,
+           {"hopper_packed.cuh", propose_packed_hopper, record_weight_bytes},
+           {"portable_packed.cuh", propose_packed_portable, record_weight_bytes},
+           widen_packed},
 };
 
 }  // namespace

@@ -32,13 +32,6 @@ struct Header {
 };
 static_assert(sizeof(Header) == kPackedHeaderBytes && std::endian::native == std::endian::little);
 
-void check_size(const Checker& check, const char* name, int size) {
-  check.range(name, size, 8, kMaxSize);
-  if (size % 8 != 0) {
-    check.fail(std::string(name) + " is " + std::to_string(size) + "; it must be a multiple of 8");
-  }
-}
-
 void check_kind(const Checker& check, const PackedInfo& info) {
   check.range("the weights' kind", static_cast<int>(info.kind), 1, 2);
   if (info.dtype != DType::kFloat16 && info.dtype != DType::kBFloat16) {
@@ -88,7 +81,14 @@ std::int64_t total_bytes(const PackedInfo& info) {
   return order_offset(info) + (std::int64_t{4} * info.sorted_depth);
 }
 
-void check_info(const Checker& check, const PackedInfo& info) {
+void check_size(const Checker& check, const char* name, int size) {
+  check.range(name, size, 8, kMaxSize);
+  if (size % 8 != 0) {
+    check.fail(std::string(name) + " is " + std::to_string(size) + "; it must be a multiple of 8");
+  }
+}
+
+void check_description(const Checker& check, const PackedInfo& info) {
   check_kind(check, info);
   check.range("the number of experts", info.experts, 0, kMaxExperts);
   check_size(check, "the number of channels", info.channels);
@@ -98,6 +98,10 @@ void check_info(const Checker& check, const PackedInfo& info) {
     check.range("the sorted depth", info.sorted_depth, info.depth, kMaxSize);
     if (info.experts != 0) check.fail("the weights have experts and act-order; they may have one");
   }
+}
+
+void check_info(const Checker& check, const PackedInfo& info) {
+  check_description(check, info);
   if (info.bytes != total_bytes(info)) {
     check.fail("the weights claim " + std::to_string(info.bytes) + " bytes; their sizes need " +
                std::to_string(total_bytes(info)));

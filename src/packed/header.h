@@ -11,7 +11,7 @@
 namespace pagewarp::packed {
 
 constexpr int kMaxExperts = 1 << 12;
-constexpr int kMaxSize = 1 << 24;  ///< Of channels and of depth.
+constexpr int kMaxSize = 1 << 20;  ///< Of channels and of depth.
 
 gemm::RecordLayout record_layout(const PackedInfo& info);
 
@@ -27,6 +27,12 @@ std::int64_t order_offset(const PackedInfo& info);
 
 /// What `info.bytes` must be, given the other members.
 std::int64_t total_bytes(const PackedInfo& info);
+
+/// A number of channels or a depth.
+void check_size(const Checker& check, const char* name, int size);
+
+/// All but `bytes`.
+void check_description(const Checker& check, const PackedInfo& info);
 
 void check_info(const Checker& check, const PackedInfo& info);
 

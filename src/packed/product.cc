@@ -35,4 +35,9 @@ gemm::Problem problem_of(const PackedWeights& weights) {
   return problem;
 }
 
+const int* order_of(const PackedWeights& weights) {
+  return reinterpret_cast<const int*>(static_cast<const u8*>(weights.data.data) +
+                                      order_offset(weights.info));
+}
+
 }  // namespace pagewarp::packed

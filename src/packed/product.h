@@ -18,4 +18,7 @@ gemm::Form form_of(const PackedInfo& info, Element out_type);
 /// is the sorted one, and the activations must be gathered first. Experts never have act-order.
 gemm::Problem problem_of(const PackedWeights& weights);
 
+/// `sorted_depth` entries, on the weights' device. They are not checked.
+const int* order_of(const PackedWeights& weights);
+
 }  // namespace pagewarp::packed
