@@ -1,0 +1,8 @@
+"""vLLM's custom operations, on top of pagewarp's own. It needs PyTorch.
+
+Write `from pagewarp import vllm as ops`. Nothing here waits for the GPU.
+"""
+
+from pagewarp.vllm._gemm import cutlass_scaled_mm, cutlass_scaled_mm_azp
+
+__all__ = ["cutlass_scaled_mm", "cutlass_scaled_mm_azp"]
