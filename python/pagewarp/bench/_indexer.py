@@ -13,7 +13,7 @@ from pagewarp._indexer import (
     indexer_select_workspace_size,
 )
 from pagewarp.bench._checks import WrongResultError, check_rows, sample_rows
-from pagewarp.bench._deepseek_cases import SCHEDULE_SHAPE, SHAPES, IndexerShape  # noqa: F401
+from pagewarp.bench._deepseek_cases import IndexerShape
 from pagewarp.bench._timing import copies_for
 from pagewarp.bench._workload import Candidate
 

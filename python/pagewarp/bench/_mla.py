@@ -11,7 +11,7 @@ from pagewarp._attention import BlockTable, Status
 from pagewarp._mla import MlaPlan, sparse_mla, sparse_mla_workspace_size
 from pagewarp._mla_cache import MlaCache
 from pagewarp.bench import _checks
-from pagewarp.bench._deepseek_cases import GROUP, LATENT, MLA, MlaCase  # noqa: F401
+from pagewarp.bench._deepseek_cases import GROUP, LATENT, MlaCase
 from pagewarp.bench._shaped import require_memory
 from pagewarp.bench._timing import copies_for
 from pagewarp.bench._workload import Candidate
