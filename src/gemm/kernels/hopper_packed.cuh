@@ -26,15 +26,18 @@ struct IntegerWeights : RecordWeights {
     PW_NO_UNROLL
     for (int step = 0; step < work.steps; ++step) {
       const Stage stage = stages.take();
-      PackedHalf halves[kSlabs];
-      load_panel(stage, first_row, 0, halves);
-      PW_UNROLL
-      for (int panel = 0; panel < kPanels; ++panel) {
-        unpack(halves, operands[panel % 2]);
-        start_panel(sums, operands[panel % 2], stage, panel, step > 0 || panel > 0);
-        if (panel + 1 < kPanels) load_panel(stage, first_row, panel + 1, halves);
+      PW_NO_UNROLL  // Unrolled, ptxas would serialise the products.
+          for (int index = 0; index < kRecords; ++index) {
+        PackedHalf halves[kSlabs];
+        load_half(stage, first_row, index, 0, halves);
+        unpack(halves, operands[0]);
+        start_half(sums, operands[0], stage, 2 * index, step > 0 || index > 0);
+        load_half(stage, first_row, index, 1, halves);
         ptx::wgmma_wait<1>();
-        if (panel == 0 && step > 0) stages.release();
+        if (index == 0 && step > 0) stages.release();
+        unpack(halves, operands[1]);
+        start_half(sums, operands[1], stage, (2 * index) + 1, true);
+        ptx::wgmma_wait<1>();
       }
     }
     ptx::wgmma_wait<0>();
@@ -47,11 +50,11 @@ struct IntegerWeights : RecordWeights {
   static constexpr int kSlices = PackedHalf::kSlices;
   using Operands = u32[kSlabs * kSlices][4];
 
-  static PW_INLINE void load_panel(Stage stage, int first_row, int panel,
-                                   PackedHalf (&halves)[kSlabs]) {
+  static PW_INLINE void load_half(Stage stage, int first_row, int index, int half,
+                                  PackedHalf (&halves)[kSlabs]) {
     PW_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) {
-      halves[slab].load(record(stage, first_row, (slab * kRecords) + (panel / 2)), panel % 2,
+      halves[slab].load(record(stage, first_row, (slab * kRecords) + index), half,
                         ptx::thread_index() & 127);
     }
   }
@@ -63,15 +66,15 @@ struct IntegerWeights : RecordWeights {
     for (int i = 0; i < kSlabs * kSlices; ++i) ptx::pin_registers(operands[i]);
   }
 
-  static PW_INLINE void start_panel(float (&sums)[kSlabs][kColumns / 2], const Operands& operands,
-                                    Stage stage, int panel, bool accumulate) {
+  static PW_INLINE void start_half(float (&sums)[kSlabs][kColumns / 2], const Operands& operands,
+                                   Stage stage, int panel, bool accumulate) {
+    const TokenRows tokens{stage.tokens().base + (panel * TokenRows::kPanelBytes)};
     ptx::wgmma_fence();
     PW_UNROLL
     for (int i = 0; i < kSlabs * kSlices; ++i) {
       const int slice = i / kSlabs;
       ptx::wgmma<element_of(kConfig.form.type), false>(
-          sums[i % kSlabs], operands[i], stage.tokens().descriptor((panel * kSlices) + slice),
-          accumulate || slice > 0);
+          sums[i % kSlabs], operands[i], tokens.descriptor(slice), accumulate || slice > 0);
     }
     ptx::wgmma_commit();
   }
