@@ -108,7 +108,7 @@ def _new_out(a: Any, weights: Any, dtype: object) -> Any:
 
 def _rows_of(matrix: Any) -> int:
     """0 for what is no matrix, which the native library then refuses."""
-    shape = getattr(matrix, "shape", ())
+    shape: tuple[int, ...] = getattr(matrix, "shape", ())
     return int(shape[0]) if len(shape) == 2 else 0
 
 

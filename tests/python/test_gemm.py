@@ -7,7 +7,11 @@ import torch
 from harness.gemm import Product
 from harness.targets import every_kernel_set
 
+from pagewarp import _native
 from pagewarp._gemm import gemm_workspace_bytes, scaled_gemm
+from pagewarp.bench._checks import WrongResultError
+from pagewarp.bench._gemm import GemmWorkload
+from pagewarp.bench._gemm_cases import GemmCase
 
 KINDS = ("fp8", "int8", "block")
 WORKSPACE_BYTES = 1 << 21
@@ -187,3 +191,21 @@ def test_a_graph_replays_on_new_inputs(target):
         target.write(inputs[name], tensor)
     graph.replay()
     second.assert_right(out.cpu())
+
+
+@pytest.mark.parametrize("arch", [80, 86, 90, 120])
+@pytest.mark.parametrize("block_scales", [False, True])
+@pytest.mark.parametrize(("channels", "depth"), [(8, 16), (4096, 14336), (28672, 4096)])
+def test_a_few_kernels_serve_every_number_of_tokens(arch, block_scales, channels, depth):
+    form = "float8_e4m3fn", "bfloat16", block_scales, False
+    kernels = _native.function("scaled_gemm_kernels")(arch, "auto", *form, channels, depth)
+    assert 2 <= len(kernels) <= 12
+
+
+@pytest.mark.parametrize("kind", ["fp8", "int8", "fp8block"])
+def test_the_benchmark_checks_its_result(kind):
+    workload = GemmWorkload(GemmCase(kind, 3, 136, 272), "cpu")
+    candidate = workload.candidate()
+    assert candidate.check(lambda: candidate.call(0)) > 0
+    with pytest.raises(WrongResultError):
+        candidate.check(lambda: candidate.call(0).mul_(1.01))

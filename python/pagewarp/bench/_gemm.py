@@ -75,7 +75,7 @@ class GemmWorkload:
         scales = self.weight_scales
         if self.case.kind == "fp8block":
             scales = scales.repeat_interleave(_BLOCK, 0)[: self.case.channels]
-        parts = (tensor.split(_REFERENCE_CHANNELS) for tensor in (self.weights[0], scales))
+        parts = (torch.split(rows, _REFERENCE_CHANNELS) for rows in (self.weights[0], scales))
         return torch.cat([a @ self._scaled(*part).T for part in zip(*parts, strict=True)], 1)
 
     def _scaled(self, values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:

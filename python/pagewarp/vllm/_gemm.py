@@ -65,7 +65,7 @@ def _product(operation: str, out_dtype: torch.dtype, inputs: tuple[Any, ...]) ->
         )
     rows = out = a.new_empty(*a.shape[:-1], b.shape[1], dtype=out_dtype)
     if a.ndim != 2:
-        a, rows = (torch.atleast_2d(tensor).flatten(0, -2) for tensor in (a, out))
+        a, rows = a[None].flatten(0, -2), out[None].flatten(0, -2)
         scale_a, azp = _token_rows(scale_a), _token_rows(azp)
     try:
         tensors = (a, b, scale_a, scale_b, bias, azp, azp_adj, rows)
