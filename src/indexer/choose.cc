@@ -3,13 +3,10 @@
 #include <algorithm>
 #include <bit>
 
-#include "runtime/tuning.h"
-
 namespace pagewarp::indexer {
 namespace {
 
 constexpr int kWarpgroupsPerSm = 3;
-constexpr int kMinStages = 2;
 constexpr int kReservedSharedBytes = 1024;
 
 /// With no schedule, shares differ in cost. Up to this many, each has the whole GPU in turn.
@@ -22,11 +19,13 @@ bool fits(const Config& config, const DeviceLimits& limits) {
 }
 
 /// Small blocks cover each other's gaps between pieces. One large block holds the queries only
-/// once. Failing both, there are fewer warpgroups, and then fewer tokens in a pass.
+/// once, and on an H100 is 6% faster on long MXFP4 requests. Failing both, there are fewer
+/// warpgroups, and then fewer tokens in a pass.
 Config arrange(Config config, const DeviceLimits& limits) {
+  const bool large = config.hopper && config.form.fp4;
   for (;; config.tokens /= 2) {
     for (int total = kWarpgroupsPerSm; total >= (config.tokens == 1 ? 1 : 2); --total) {
-      for (const int blocks : {total, 1}) {
+      for (const int blocks : {large ? 1 : total, 1}) {
         config.blocks_per_sm = blocks;
         config.warpgroups = total / blocks;
         if (fits(config, limits)) return config;
@@ -36,6 +35,13 @@ Config arrange(Config config, const DeviceLimits& limits) {
   }
 }
 
+/// A stage is refilled as soon as its keys are in registers, so one keeps an H100's memory busy
+/// with FP8. More only lengthen the queue in front of a block's first keys.
+int most_stages(const Config& config) {
+  if (config.form.fp4) return 3;
+  return config.hopper && !config.form.ragged ? 1 : 2;
+}
+
 }  // namespace
 
 Config choose_config(Form form, int tokens, const DeviceLimits& limits) {
@@ -43,22 +49,17 @@ Config choose_config(Form form, int tokens, const DeviceLimits& limits) {
                            .hopper = limits.hopper_kernels,
                            .tokens = static_cast<int>(std::bit_ceil(static_cast<unsigned>(tokens))),
                            .warpgroups = 1,
-                           .stages = kMinStages,
+                           .stages = form.fp4 ? 2 : 1,
                            .blocks_per_sm = 1},
                           limits);
-  const int most_stages = form.fp4 ? 3 : 2;
-  for (Config deeper = config; ++deeper.stages <= most_stages && fits(deeper, limits);) {
+  for (Config deeper = config; ++deeper.stages <= most_stages(config) && fits(deeper, limits);) {
     config = deeper;
   }
-  Tuning tuning;
-  config.warpgroups = tuning.take("indexer", "warpgroups").value_or(config.warpgroups);
-  config.stages = tuning.take("indexer", "stages").value_or(config.stages);
-  config.blocks_per_sm = tuning.take("indexer", "blocks_per_sm").value_or(config.blocks_per_sm);
   return config;
 }
 
 LogitsArgs divide_work(const Problem& problem, const Config& config, const DeviceLimits& limits) {
-  const int resident = Tuning().take("indexer", "grid").value_or(limits.sms * config.blocks_per_sm);
+  const int resident = limits.sms * config.blocks_per_sm;
   const int batches = ceil_div(problem.rows.groups, config.threads());
   LogitsArgs args{};
   args.problem = problem;

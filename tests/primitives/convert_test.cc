@@ -136,6 +136,22 @@ TEST_F(Pairs, AndOr) {
                     [](Operands in) { return (in.a & in.b) | in.c; }));
 }
 
+TEST_F(Pairs, BlendBits) {
+  const auto inputs = operands_from(kPairs, [](u32 i) {
+    const int index = static_cast<int>(3 * i);
+    return Operands{scrambled(index), scrambled(index + 1), scrambled(index + 2)};
+  });
+  EXPECT_TRUE(gives({.which = Case::kBlendBits}, inputs,
+                    [](Operands in) { return (in.b & in.a) | (in.c & ~in.a); }));
+}
+
+TEST_F(Pairs, ReluKeepsNan) {
+  const auto inputs = operands_from(kPairs, [](u32 i) { return Operands{i << 16}; });
+  EXPECT_TRUE(obeys({.which = Case::kRelu}, inputs, [](Operands in, u32 result) {
+    return is_float(result, float_value(in.a) <= 0 ? 0 : float_value(in.a));
+  }));
+}
+
 TEST_F(Pairs, PermuteBytesWithEverySelector) {
   const auto inputs = operands_from(kPairs, [](u32 selector) {
     const int index = static_cast<int>(2 * selector);

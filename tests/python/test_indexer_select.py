@@ -151,6 +151,7 @@ def called_with(function, inputs, change, **fixed):
         ({"cache": bytes_of(4, 16, 132)}, "32, 64 or 128"),
         ({"cache": bytes_of(4, 64, 136)[..., :132]}, "each page must be contiguous"),
         ({"cache": bytes_of(4, 8452)[:, :8448].view(4, 64, 132)}, "aligned to 16 bytes"),
+        ({"cache": bytes_of(4, 1, 64, 132)}, "pages, page_size, width"),
         ({"interleaved_scales": True}, "needs MXFP4"),
         ({"lengths": ints([1, 1, 1])}, "the same 1 to 8 rows"),
         ({"lengths": ints([[1, 1], [1, 1]])}, "one for each length"),

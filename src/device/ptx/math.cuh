@@ -17,6 +17,13 @@ PW_INLINE int leading_zeros(u32 word) { return __clz(static_cast<int>(word)); }
 /// If one argument is NaN, the other.
 PW_INLINE float max(float a, float b) { return fmaxf(a, b); }
 
+/// max(x, 0), but NaN stays NaN.
+PW_INLINE float relu(float x) {
+  float y;
+  asm("max.NaN.f32 %0, %1, 0f00000000;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 // Approximations from the special function unit. They flush subnormal numbers to zero.
 
 PW_INLINE float exp2(float x) {

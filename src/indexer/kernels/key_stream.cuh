@@ -77,7 +77,10 @@ class KeyStream {
     const int lane = lane_index();
     const ptx::SharedAddress data =
         ptx::shared_base() + kConfig.keys_at() + (warp * kStages * kConfig.stage_bytes());
-    target_ = kFp4 ? data + (lane * 16) : KeyTile{data}.chunk(lane >> 3, lane & 7);
+    // ptxas 13.0 makes an illegal instruction of a copy with a policy if it finds a uniform term in
+    // the target. The shuffle hides it.
+    target_ =
+        ptx::shuffle(kFp4 ? data + (lane * 16) : KeyTile{data}.chunk(lane >> 3, lane & 7), lane);
     scale_target_ = ptx::shared_base() + kConfig.scales_at() + (warp * kStages * kStageScaleBytes) +
                     (lane * kScaleBytes);
 
@@ -220,8 +223,7 @@ class KeyStream {
   int stage_ = 0;
   int next_key_;
   int end_key_;
-  // This lane's places in the oldest stage. They are carried, not worked out from `stage_`: ptxas
-  // 13.0 makes an illegal instruction of a copy with a policy whose target has a uniform term.
+  // This lane's places in the oldest stage.
   ptx::SharedAddress target_;
   ptx::SharedAddress scale_target_;
   // Every step of a warp has the same place in its page.

@@ -165,11 +165,13 @@ PW_KERNEL(indexer_logits, kThreads, kConfig.blocks_per_sm, LogitsArgs) {
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
 
-  const Share share = find_share(args, share_index);
-  const int end = lesser(share.end.group + lesser(share.end.step, 1), problem.rows.groups);
   PW_NO_UNROLL
-  for (int first = share.begin.group; first < end; first += kThreads) {
-    run_groups(problem, share, stretch, first, lesser(kThreads, end - first), scan);
+  for (int done = 0, left = 1; left > 0; done += kThreads) {
+    const Share share = find_share(args, share_index);  // Each time, as registers are short.
+    const int first = share.begin.group + done;
+    left = lesser(share.end.group + lesser(share.end.step, 1), problem.rows.groups) - first;
+    if (left > 0) run_groups(problem, share, stretch, first, lesser(left, kThreads), scan);
+    left -= kThreads;
   }
   if (problem.status != nullptr || problem.notes.lengths != nullptr) note_rows(problem);
   if (problem.fill) fill_rows(problem);

@@ -25,13 +25,12 @@ PW_INLINE Vector<float, 4> slab_weights(int token, int slab) {
                                             (slab * 64));
 }
 
-/// Adds twice the weighted relu of a slab to the sums of the tile's two rows. Unlike a maximum,
-/// x + |x| runs at the full rate and keeps NaN.
+/// Adds the weighted relu of a slab to the sums of the tile's two rows.
 PW_INLINE void add_slab(const float* dots, Vector<float, 4> weights, float* sums) {
   PW_UNROLL
   for (int i = 0; i < 8; ++i) {
     float& sum = sums[(i / 2) % 2];
-    sum = ptx::fma(dots[i] + fabsf(dots[i]), weights.at[(2 * (i / 4)) + (i % 2)], sum);
+    sum = ptx::fma(ptx::relu(dots[i]), weights.at[(2 * (i / 4)) + (i % 2)], sum);
   }
 }
 
@@ -50,7 +49,7 @@ PW_INLINE void start_tile(const KeyFragments& keys, int tile, int token,
 /// The whole warpgroup calls it. Widened keys leave registers for only one accumulator.
 template <Element kType>
 PW_INLINE void sum_heads_hopper(const KeyFragments& keys, int token, float (&sums)[4]) {
-  constexpr bool kTogether = !kConfig.widens() && kConfig.warpgroups * kConfig.blocks_per_sm <= 3;
+  constexpr bool kTogether = !kConfig.widens();
   float dots[2][kHeads / 2];
   start_tile<kType>(keys, 0, token, dots[0]);
   if constexpr (kTogether) start_tile<kType>(keys, 1, token, dots[1]);
@@ -110,7 +109,7 @@ PW_INLINE float score(const KeyFragments& keys, int token) {
   } else {
     sum_heads_portable<kOperand>(keys, token, sums);
   }
-  return trade(trade(sums[0], sums[1], 1), trade(sums[2], sums[3], 1), 2) * 0.5F * keys.scale;
+  return trade(trade(sums[0], sums[1], 1), trade(sums[2], sums[3], 1), 2) * keys.scale;
 }
 
 }  // namespace pagewarp::indexer

@@ -60,6 +60,8 @@ enum class Case : int {
   kSubtractPairs,
   kAndOr,
   kPermuteBytes,
+  kBlendBits,
+  kRelu,
   kF16PairFromE4M3,
   kPackFp8,
   kWidenToF16,

@@ -3,6 +3,7 @@
 
 #include "device/convert.cuh"
 #include "device/ptx/bits.cuh"
+#include "device/ptx/bits.cuh"
 #include "device/ptx/math.cuh"
 #include "device/ptx/memory.cuh"
 #include "device/ptx/thread.cuh"
@@ -109,6 +110,8 @@ PW_INLINE u32 compute(const Args& args, u32 a, u32 b, u32 c) {
   // clang-format off
   switch (args.which) {
     case Case::kAndOr: return ptx::and_or(a, b, c);
+    case Case::kBlendBits: return ptx::blend_bits(a, b, c);
+    case Case::kRelu: return ptx::bits_of(ptx::relu(x));
     case Case::kExp2: return ptx::bits_of(ptx::exp2(x));
     case Case::kLog2: return ptx::bits_of(ptx::log2(x));
     case Case::kReciprocal: return ptx::bits_of(ptx::reciprocal(x));

@@ -32,6 +32,8 @@ inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline int count_bits(u32 word) { return __builtin_popcount(word); }
 inline int leading_zeros(u32 word) { return word == 0 ? 32 : __builtin_clz(word); }
 
+inline float relu(float x) { return x <= 0 ? 0.0F : x; }
+
 inline float max(float a, float b) {
   if (a == b) return float_from_bits(bits_of(a) & bits_of(b));  // +0 is above -0.
   return a > b || __builtin_isnan(b) ? a : b;
