@@ -9,6 +9,7 @@
 #include "pagewarp/kv_cache.h"
 #include "pagewarp/merge.h"
 #include "pagewarp/mla.h"
+#include "pagewarp/packed.h"
 #include "pagewarp/runtime.h"
 #include "pagewarp/sampling.h"
 #include "pagewarp/tensor.h"
