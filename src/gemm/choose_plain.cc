@@ -1,4 +1,5 @@
 // The Hopper shapes of kPlain and kBlockScaled.
+#include <algorithm>
 #include <initializer_list>
 
 #include "gemm/plain.h"
@@ -24,10 +25,43 @@ Shape shape_of(bool token_rows, int slabs, int columns) {
           .blocks_per_sm = 1};
 }
 
+i64 tiles_of(const Shape& shape, const Sizes& sizes) {
+  return i64{ceil_div(sizes.tokens, shape.tile_tokens())} *
+         ceil_div(sizes.channels, shape.tile_channels());
+}
+
 bool fills_gpu(const Shape& shape, const Sizes& sizes, const DeviceLimits& limits) {
-  const i64 tiles = i64{ceil_div(sizes.tokens, shape.tile_tokens())} *
-                    ceil_div(sizes.channels, shape.tile_channels());
-  return 5 * tiles >= i64{4} * limits.sms;
+  return 5 * tiles_of(shape, sizes) >= i64{4} * limits.sms * shape.blocks_per_sm;
+}
+
+/// Memory is the limit. Two small blocks an SM cover each other's starts and ends.
+Shape few_token_shape(const Sizes& sizes, const DeviceLimits& limits) {
+  Shape shape = shape_of(false, 1, width_for(sizes.tokens, {16, 32}));
+  shape.panels = 2;
+  shape.blocks_per_sm = 2;
+  if (!fills_gpu(shape, sizes, limits)) shape.warpgroups = 1;
+  return shape;
+}
+
+/// For one tile of tokens: the width that leaves the least to the SM with the most.
+Shape level_shape(const Sizes& sizes, const DeviceLimits& limits) {
+  const auto most_channels = [&](int columns) {
+    return ceil_div(ceil_div(sizes.channels, columns), limits.sms) * columns;
+  };
+  return shape_of(true, 1, std::ranges::min({224, 192, 160, 128}, {}, most_channels));
+}
+
+Shape dense_shape(const Form& form, const Sizes& sizes, const DeviceLimits& limits) {
+  if (sizes.tokens <= 32) return few_token_shape(sizes, limits);
+  if (sizes.tokens > 64 && sizes.tokens <= 128 && form.weights == Weights::kPlain) {
+    return level_shape(sizes, limits);
+  }
+  const bool token_rows = sizes.tokens > 64;
+  Shape shape =
+      shape_of(token_rows, sizes.tokens > 128 || !token_rows ? 2 : 1, token_rows ? 128 : 64);
+  if (!fills_gpu(shape, sizes, limits)) shape.slabs = 1;
+  if (sizes.tokens > shape.tile_tokens()) shape.cluster = 2;
+  return shape;
 }
 
 Shape grouped_shape(const Form& form, const Sizes& sizes) {
@@ -40,10 +74,7 @@ Shape grouped_shape(const Form& form, const Sizes& sizes) {
 
 Proposal propose_plain_hopper(const Form& form, const Sizes& sizes, const DeviceLimits& limits) {
   if (form.grouped) return {grouped_shape(form, sizes)};
-  const bool token_rows = sizes.tokens > (form.weights == Weights::kBlockScaled ? 64 : 128);
-  Shape shape = shape_of(token_rows, 2, width_for(sizes.tokens, {16, 32, 64, 128}));
-  if (!fills_gpu(shape, sizes, limits)) shape.slabs = 1;
-  if (token_rows && sizes.tokens > shape.tile_tokens()) shape.cluster = 2;
+  const Shape shape = dense_shape(form, sizes, limits);
   return {shape, splits_to_fill(form, shape, sizes, limits)};
 }
 

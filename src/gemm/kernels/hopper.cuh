@@ -6,8 +6,8 @@
 //
 // A format of weights is a struct with:
 //   Sum            float or int
-//   kCopiesScales  whether it has `copy_scales(problem, work, step, stage)`, which a warp calls to
-//                  start copies with cp.async
+//   kCopiesScales  whether it has `copy_scales(problem, work, ring)`, in which a warp adds to each
+//                  of a tile's stages with cp.async
 //   bytes(args, work, step)       what `load` will bring
 //   load(args, work, WeightLoad)  one thread starts a step's weights
 //   multiply(args, work, first_row, stages, sums)

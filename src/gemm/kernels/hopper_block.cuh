@@ -22,30 +22,15 @@ struct BlockScaledWeights : RowWeights {
   using Sum = float;
   static constexpr bool kCopiesScales = true;
 
-  static PW_INLINE void copy_scales(const Problem& problem, const Work& work, int step,
-                                    Stage stage) {
-    const int lane = lane_index();
-    PW_UNROLL
-    for (int panel = 0; panel < kPanels; ++panel) {
-      const int block = (step * kPanels) + panel;
-      const bool in_depth = block * kScaleBlock < problem.depth;
-      const SharedArray<float> scales = scales_of(stage, panel);
-      const float* source = problem.token_block_scales.at(0, work.tokens.first + lane, block);
-      PW_UNROLL
-      for (int token = lane; token < lane + kTileTokens; token += 32) {
-        if (kTileTokens % 32 == 0 || token < kTileTokens) {
-          ptx::copy_async_word(scales.address(token), source,
-                               in_depth && token < work.tokens.count);
-        }
-        source += 32 * problem.token_block_scales.stride;
-      }
-      const int channel = work.first_channel + (lane * kScaleBlock);
-      if (lane < ceil_div(kTileChannels, kScaleBlock)) {
-        ptx::copy_async_word(
-            scales.address(kTileTokens + lane),
-            problem.channel_block_scales.at(work.tokens.expert, channel / kScaleBlock, block),
-            in_depth && channel < problem.channels);
-      }
+  static PW_INLINE void copy_scales(const Problem& problem, const Work& work, StageRing& ring) {
+    const Strided<float>& scales = problem.token_block_scales;
+    const bool in_fours = scales.stride == 1 &&
+                          (scales.depth_stride | work.tokens.count) % 4 == 0 &&
+                          reinterpret_cast<u64>(scales.at(0, work.tokens.first)) % 16 == 0;
+    if (in_fours) {
+      copy_scales_by<4>(problem, work, ring);
+    } else {
+      copy_scales_by<1>(problem, work, ring);
     }
   }
 
@@ -80,6 +65,44 @@ struct BlockScaledWeights : RowWeights {
   /// One for each token, then one for each of up to four blocks of channels.
   static PW_INLINE SharedArray<float> scales_of(Stage stage, int panel) {
     return {stage.weights() + WeightRows::kBytes + (4 * panel * (kTileTokens + 4))};
+  }
+
+  /// A lane copies `kRun` adjacent tokens' scales at a time.
+  template <int kRun>
+  static PW_INLINE void copy_scales_by(const Problem& problem, const Work& work, StageRing& ring) {
+    const int first = lane_index() * kRun;
+    const int channel = work.first_channel + (lane_index() * kScaleBlock);
+    int block = work.first_step * kPanels;
+    const float* of_tokens = problem.token_block_scales.at(0, work.tokens.first + first, block);
+    const float* of_channel =
+        problem.channel_block_scales.at(work.tokens.expert, channel / kScaleBlock, block);
+    PW_NO_UNROLL
+    for (int step = 0; step < work.steps; ++step) {
+      ring.wait_until_empty();
+      PW_UNROLL
+      for (int panel = 0; panel < kPanels; ++panel, ++block) {
+        const bool in_depth = block * kScaleBlock < problem.depth;
+        const SharedArray<float> scales = scales_of(ring.tile(), panel);
+        PW_UNROLL
+        for (int later = 0; later < kTileTokens; later += 32 * kRun) {
+          if (first + later >= kTileTokens) break;
+          const bool exists = in_depth && first + later < work.tokens.count;
+          if constexpr (kRun == 4) {
+            ptx::copy_async(scales.address(first + later), of_tokens + later, exists);
+          } else {
+            ptx::copy_async_word(scales.address(first + later),
+                                 of_tokens + (later * problem.token_block_scales.stride), exists);
+          }
+        }
+        if (lane_index() < ceil_div(kTileChannels, kScaleBlock)) {
+          ptx::copy_async_word(scales.address(kTileTokens + lane_index()), of_channel,
+                               in_depth && channel < problem.channels);
+        }
+        of_tokens += problem.token_block_scales.depth_stride;
+        of_channel += problem.channel_block_scales.depth_stride;
+      }
+      ring.publish_after_copies();
+    }
   }
 
   static PW_INLINE void load_factors(SharedArray<float> scales, int first_row,

@@ -66,14 +66,7 @@ PW_INLINE void load_stages(const HopperArgs& args) {
 template <class Format>
 PW_INLINE void copy_scales(const RunArgs& args) {
   StageRing ring = stage_ring();
-  for_each_work(args, [&](const Work& work) {
-    PW_NO_UNROLL
-    for (int step = work.first_step; step < work.first_step + work.steps; ++step) {
-      ring.wait_until_empty();
-      Format::copy_scales(args.problem, work, step, ring.tile());
-      ring.publish_after_copies();
-    }
-  });
+  for_each_work(args, [&](const Work& work) { Format::copy_scales(args.problem, work, ring); });
 }
 
 struct WidenBias {
