@@ -47,7 +47,7 @@ class PackedWorkload:
 
         self._rows = torch.tensor(sample_rows(tokens), device=device)
         sampled = self._a[self._rows].double()
-        parts = (tensor.to(device).split(_REFERENCE_CHANNELS) for tensor in (words, scales))
+        parts = (torch.split(tensor.to(device), _REFERENCE_CHANNELS) for tensor in (words, scales))
         self._exact = torch.cat([sampled @ _widen(*part).T for part in zip(*parts, strict=True)], 1)
 
     def candidate(self) -> Candidate:
