@@ -48,17 +48,6 @@ int read_group_size(Arguments& in) {
   return size == -1 ? 0 : size;
 }
 
-Checkpoint read_checkpoint(Arguments& in) {
-  return {.format = read_format(in),
-          .bits = in.integer("bits"),
-          .group_size = read_group_size(in),
-          .weights = in.tensor("weights"),
-          .scales = in.tensor("scales"),
-          .zeros = in.optional_tensor("zeros"),
-          .group_index = in.optional_tensor("group_index"),
-          .dtype = in.optional_dtype("dtype")};
-}
-
 std::int64_t packed_size(Arguments& in) { return packed_info(read_checkpoint(in)).bytes; }
 
 void pack(Arguments& in) {
@@ -137,6 +126,17 @@ ffi::Array<ffi::Any> kernels(Arguments& in) {
 }
 
 }  // namespace
+
+Checkpoint read_checkpoint(Arguments& in) {
+  return {.format = read_format(in),
+          .bits = in.integer("bits"),
+          .group_size = read_group_size(in),
+          .weights = in.tensor("weights"),
+          .scales = in.tensor("scales"),
+          .zeros = in.optional_tensor("zeros"),
+          .group_index = in.optional_tensor("group_index"),
+          .dtype = in.optional_dtype("dtype")};
+}
 
 PackedWeights read_packed(Arguments& in, const char* name) {
   return {.info = read_info(in, name), .data = in.tensor(name)};

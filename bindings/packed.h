@@ -6,6 +6,9 @@
 
 namespace pagewarp::bindings {
 
+/// Takes the arguments that `_CHECKPOINT` in _packed.py names.
+Checkpoint read_checkpoint(Arguments& in);
+
 /// Takes two arguments: `_info` and `data` of Python's PackedWeights.
 PackedWeights read_packed(Arguments& in, const char* name);
 

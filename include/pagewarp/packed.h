@@ -92,4 +92,25 @@ std::size_t packed_gemm_workspace_bytes(const PackedInfo& info, int tokens);
 void packed_gemm(const PackedWeights& weights, const PackedGemmTensors& tensors,
                  Stream stream = nullptr);
 
+// 2:4 sparse weights have at most two non-zeros in each aligned four of the depth. They are one
+// matrix, without act-order. Products skip the other two; see docs/sparse-weights.md.
+
+/// FP8 weights of N channels and depth K, a multiple of 16. The tensors are on the CPU, with any
+/// strides.
+struct Fp8Checkpoint {
+  TensorView weights;  ///< kFloat8E4M3 [N, K], or with a bitmask the kept values, [N, K/2]
+  TensorView scales;   ///< kFloat16, kBFloat16 or kFloat32: one value, [N] or [N, 1]
+  TensorView bitmask;  ///< Optional: uint8 [N, K/8]. Bit k % 8 of byte k / 8 keeps column k.
+};
+
+/// What `pack_sparse_weights` will make. A Checkpoint must have 4 bits, and a weight of it is zero
+/// where its code equals its zero point.
+PackedInfo sparse_packed_info(const Checkpoint& checkpoint);
+PackedInfo sparse_packed_info(const Fp8Checkpoint& checkpoint);
+
+/// `out` is uint8 [sparse_packed_info(checkpoint).bytes] on the CPU. Throws ValueError, with the
+/// place, if the weights are not 2:4.
+void pack_sparse_weights(const Checkpoint& checkpoint, const TensorView& out);
+void pack_sparse_weights(const Fp8Checkpoint& checkpoint, const TensorView& out);
+
 }  // namespace pagewarp

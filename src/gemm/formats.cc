@@ -6,6 +6,7 @@
 
 #include "gemm/packed.h"
 #include "gemm/plain.h"
+#include "gemm/sparse.h"
 #include "pagewarp/error.h"
 
 namespace pagewarp::gemm {
@@ -31,6 +32,14 @@ constexpr std::array kFormats{
            {"hopper_packed.cuh", propose_packed_hopper, record_weight_bytes},
            {"portable_packed.cuh", propose_packed_portable, record_weight_bytes},
            widen_packed},
+    Format{Weights::kSparseFp8,
+           {"hopper_sparse_fp8.cuh", propose_sparse_hopper, record_weight_bytes},
+           {"portable_sparse_fp8.cuh", propose_sparse_portable, record_weight_bytes},
+           widen_sparse},
+    Format{Weights::kSparseInt4,
+           {"hopper_sparse_int4.cuh", propose_sparse_hopper, record_weight_bytes},
+           {"portable_sparse_int4.cuh", propose_sparse_portable, record_weight_bytes},
+           widen_sparse},
 };
 
 }  // namespace

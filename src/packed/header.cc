@@ -32,8 +32,23 @@ struct Header {
 };
 static_assert(sizeof(Header) == kPackedHeaderBytes && std::endian::native == std::endian::little);
 
+void check_sparse_fp8(const Checker& check, const PackedInfo& info) {
+  if (info.dtype != DType::kFloat8E4M3 || info.group != 0 || info.zero_points) {
+    check.fail("sparse FP8 weights must have dtype float8_e4m3fn, and no groups or zero points");
+  }
+  if (info.depth % 16 != 0) {
+    check.fail("the depth is " + std::to_string(info.depth) +
+               "; for FP8 it must be a multiple of 16");
+  }
+}
+
 void check_kind(const Checker& check, const PackedInfo& info) {
-  check.range("the weights' kind", static_cast<int>(info.kind), 1, 2);
+  check.range("the weights' kind", static_cast<int>(info.kind), 1, 4);
+  if (record_layout(info).sparse() && (info.experts != 0 || info.sorted_depth != 0)) {
+    check.fail(std::string("the weights have ") + (info.experts != 0 ? "experts" : "act-order") +
+               "; sparse weights must be one matrix, with its columns in order");
+  }
+  if (info.kind == PackedKind::kSparseFp8) return check_sparse_fp8(check, info);
   if (info.dtype != DType::kFloat16 && info.dtype != DType::kBFloat16) {
     check.fail(std::string("the weights' dtype is ") + dtype_name(info.dtype) +
                "; it must be float16 or bfloat16");
@@ -78,7 +93,8 @@ std::int64_t order_offset(const PackedInfo& info) {
 }
 
 std::int64_t total_bytes(const PackedInfo& info) {
-  return order_offset(info) + (std::int64_t{4} * info.sorted_depth);
+  const int words = info.kind == PackedKind::kSparseFp8 ? info.channels : info.sorted_depth;
+  return order_offset(info) + (std::int64_t{4} * words);
 }
 
 void check_size(const Checker& check, const char* name, int size) {

@@ -23,6 +23,7 @@ inline int stored_depth(const PackedInfo& info) {
 std::int64_t expert_bytes(const PackedInfo& info);
 
 /// Where the int32 [sorted_depth] starts that names each stored column's own column, or -1.
+/// Sparse FP8 weights have their float32 [channels] scales there.
 std::int64_t order_offset(const PackedInfo& info);
 
 /// What `info.bytes` must be, given the other members.

@@ -32,6 +32,11 @@ gemm::Problem problem_of(const PackedWeights& weights) {
   problem.channels = info.channels;
   problem.depth = stored_depth(info);
   problem.experts = std::max(info.experts, 1);
+  if (info.kind == PackedKind::kSparseFp8) {
+    problem.channel_scales = {
+        .data = reinterpret_cast<const float*>(problem.weights + problem.expert_stride),
+        .stride = 1};
+  }
   return problem;
 }
 

@@ -26,10 +26,18 @@ struct RecordLayout {
   [[nodiscard]] constexpr int bits() const {
     return weights == Weights::kInt4 || weights == Weights::kSparseInt4 ? 4 : 8;
   }
+  [[nodiscard]] constexpr bool sparse() const {
+    return weights == Weights::kSparseFp8 || weights == Weights::kSparseInt4;
+  }
   [[nodiscard]] constexpr int groups() const { return group == 0 ? 0 : kRecordDepth / group; }
 
-  // Offsets in a record.
-  [[nodiscard]] constexpr int scales() const { return kSlabChannels * kRecordDepth * bits() / 8; }
+  // Offsets in a record. Only a sparse one has positions; see sparse_layout.h.
+  [[nodiscard]] constexpr int positions() const {
+    return kSlabChannels * kRecordDepth * bits() / (sparse() ? 16 : 8);
+  }
+  [[nodiscard]] constexpr int scales() const {
+    return positions() + (sparse() ? kSlabChannels * kRecordDepth / 8 : 0);
+  }
   [[nodiscard]] constexpr int zeros() const { return scales() + (groups() * kSlabChannels * 2); }
   [[nodiscard]] constexpr int bytes() const {
     return zeros() + (zero_points ? groups() * kSlabChannels : 0);

@@ -13,7 +13,7 @@
 
 namespace pagewarp::gemm {
 
-/// A thread's share of 64 of a record's depth, as it is stored.
+/// A thread's share of 64 of a record's depth, or of a sparse record's survivors, as it is stored.
 class PackedHalf {
  public:
   static constexpr int kDepth = kRecordDepth / 2;
@@ -57,7 +57,8 @@ class PackedHalf {
   static constexpr int kScales = RecordLayout::of(kConfig.form).scales();
   static constexpr int kZeros = RecordLayout::of(kConfig.form).zeros();
   static constexpr int kChunks = kBits / 4;
-  static constexpr int kGroups = ceil_div(kDepth, kConfig.form.group);
+  static constexpr int kGroups =
+      ceil_div(RecordLayout::of(kConfig.form).sparse() ? kRecordDepth : kDepth, kConfig.form.group);
   /// Pairs of 1024 or 128.
   static constexpr u32 kPower = kType == Element::kF16 ? 0x64006400U : 0x43004300U;
   static constexpr u32 kCodeMask = ((1U << kBits) - 1) * 0x10001U;

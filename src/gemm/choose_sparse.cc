@@ -1,0 +1,34 @@
+// The shapes of kSparseFp8 and kSparseInt4.
+#include <bit>
+
+#include "gemm/packed.h"
+#include "gemm/sparse.h"
+
+namespace pagewarp::gemm {
+
+Proposal propose_sparse_hopper(const Form& form, const Sizes& sizes, const DeviceLimits& limits) {
+  const bool fp8 = form.weights == Weights::kSparseFp8;
+  const auto columns =
+      static_cast<int>(std::bit_ceil(static_cast<u32>(clamp(sizes.tokens, 16, 128))));
+  Shape shape{.warpgroups = 4,
+              .slabs = 1,
+              .columns = columns,
+              .token_rows = false,
+              .panels = fp8 ? 1 : (columns <= 32 ? 4 : 2),
+              .cluster = sizes.tokens > columns ? 2 : 1,
+              .blocks_per_sm = 1};
+  if (columns >= 64) {
+    const i64 tiles = i64{ceil_div(sizes.tokens, columns)} * ceil_div(sizes.channels, 256);
+    shape.warpgroups = 2;
+    shape.slabs = 3 * tiles >= i64{2} * limits.sms ? 2 : 1;
+  }
+  return {shape, splits_to_fill(form, shape, sizes, limits)};
+}
+
+Proposal propose_sparse_portable(const Form& form, const Sizes& sizes, const DeviceLimits& limits) {
+  Proposal proposal = propose_packed_portable(form, sizes, limits);
+  proposal.shape.panels = operand_bytes(form.type);  // A step is one record.
+  return proposal;
+}
+
+}  // namespace pagewarp::gemm
