@@ -40,5 +40,7 @@ inline constexpr Status kStatusBadQueryRange = 4;
 inline constexpr Status kStatusNotScheduled = 8;
 /// A mask, or a tensor of positions, was too small for a request. The request was read as empty.
 inline constexpr Status kStatusBadMask = 16;
+/// A position was outside a table of cosines and sines. The nearest row was used.
+inline constexpr Status kStatusBadPosition = 32;
 
 }  // namespace pagewarp

@@ -65,6 +65,8 @@ class Status(enum.IntFlag):
     """A run found no schedule of its plan in the workspace, and wrote nothing."""
     BAD_MASK = 16
     """A mask, or a tensor of positions, was too small for a request. It was read as empty."""
+    BAD_POSITION = 32
+    """A position was outside a table of cosines and sines. The nearest row was used."""
 
 
 class WorkspaceSize(NamedTuple):

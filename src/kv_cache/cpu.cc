@@ -21,8 +21,9 @@ float compute_scale(Element cache_type, std::span<const float> values) {
                                                                : kLargestFinite<Element::kE5M2>);
 }
 
-void write_row(const Config& config, const Side& side, int dim, int token, Place place) {
-  const u8* source = side.source.row(token, place.head);
+}  // namespace
+
+void write_row(const Config& config, const Side& side, int dim, const u8* source, Place place) {
   if (!config.quantises()) {
     std::memmove(place.in(side.cache), source, dim * element_bytes(config.type));
     return;
@@ -39,15 +40,13 @@ void write_row(const Config& config, const Side& side, int dim, int token, Place
   narrow_row(config.cache_type, values.data(), dim, place.in(side.cache));
 }
 
-}  // namespace
-
 void run_on_cpu(const Config& config, const Problem& problem) {
   const int heads = problem.heads.value;
   for_each_slot(problem.slots, problem.rows / heads, heads, [&](int token, int slot) {
     for (int head = 0; head < heads; ++head) {
       const Place place = problem.place_of(slot, head);
-      write_row(config, problem.k, config.head_dim, token, place);
-      write_row(config, problem.v, config.value_dim, token, place);
+      write_row(config, problem.k, config.head_dim, problem.k.source.row(token, head), place);
+      write_row(config, problem.v, config.value_dim, problem.v.source.row(token, head), place);
     }
   });
 }

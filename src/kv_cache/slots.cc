@@ -11,6 +11,8 @@ namespace {
 
 constexpr int kTaskRows = 256;
 
+}  // namespace
+
 u32* check_status(const Checker& check, Device device, const TensorView& status) {
   if (!status.given()) return nullptr;
   status.rank == 0 ? check.tensor("status", status, device, DType::kInt32, {})
@@ -18,8 +20,6 @@ u32* check_status(const Checker& check, Device device, const TensorView& status)
   check.elements("status", status);
   return static_cast<u32*>(status.data);
 }
-
-}  // namespace
 
 SlotList check_slots(const Checker& check, Device device, const SlotArguments& arguments) {
   const TensorView& slots = arguments.slots;

@@ -146,6 +146,12 @@ TEST_F(Portable, GlobalOr) {
                     {.blocks = 2, .initial_word = 0x10000000}));
 }
 
+TEST_F(Portable, GlobalMaxIsUnsigned) {
+  const Words in = words_from(kThreads, [](int thread) { return thread == 4 ? 0x80000000U : 7U; });
+  EXPECT_TRUE(
+      gives({.which = Case::kGlobalMax}, in, {0x80000000, 9}, {.blocks = 2, .initial_word = 9}));
+}
+
 TEST_F(Portable, CountArrivalWrapsAndFreshLoadsSeeOtherBlocks) {
   constexpr int kBlocks = 9;
   Words expected{0, 0, 0, 0, float_bits(36), float_bits(144), float_bits(108), float_bits(144)};

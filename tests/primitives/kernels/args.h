@@ -21,6 +21,7 @@ enum class Case : int {
   kSharedAtomics,
   kSharedOr,
   kGlobalOr,
+  kGlobalMax,
   kLastBlockSums,
   kAddToPrevious,
   kArithmetic,

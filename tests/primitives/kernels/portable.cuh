@@ -1,6 +1,7 @@
 // The instructions that every architecture has. portable_test.cc says what each case must give.
 #pragma once
 
+#include "device/ptx/atomic_max.cuh"
 #include "device/ptx/cp_async.cuh"
 #include "device/ptx/math.cuh"
 #include "device/ptx/memory.cuh"
@@ -113,6 +114,7 @@ class Thread {
   }
 
   PW_INLINE void global_or() const { ptx::atomic_or_global(args_.out + (index_ % 2), get(0)); }
+  PW_INLINE void global_max() const { ptx::atomic_max_global(args_.out + (index_ % 2), get(0)); }
 
   /// Block b writes floats 4(b + 2) onwards, and the last to arrive adds up what all have written.
   PW_INLINE void last_block_sums() const {
@@ -254,6 +256,7 @@ PW_KERNEL(portable_cases, kThreads, 1, Args) {
     case Case::kSharedAtomics: return thread.shared_atomics();
     case Case::kSharedOr: return thread.shared_or();
     case Case::kGlobalOr: return thread.global_or();
+    case Case::kGlobalMax: return thread.global_max();
     case Case::kLastBlockSums: return thread.last_block_sums();
     case Case::kAddToPrevious: return thread.add_to_previous();
     case Case::kArithmetic: return thread.arithmetic();

@@ -1,0 +1,148 @@
+// A lane's part of a chunk, on its way from the inputs to finished values.
+#pragma once
+
+#include "device/ptx/math.cuh"
+#include "device/ptx/memory.cuh"
+#include "device/span.cuh"
+#include "device/types.h"
+#include "layers/kernels/problem.h"
+#include "layers/kernels/team.cuh"
+
+namespace pagewarp::layers {
+
+/// x * sigmoid(z), from -z / ln 2.
+PW_INLINE float times_sigmoid(float x, float exponent) {
+  return x * ptx::reciprocal(1 + ptx::exp2(exponent));
+}
+
+PW_INLINE float activate(float x) {
+  constexpr float kLog2E = 1.44269504F;
+  if constexpr (kConfig.operation == Operation::kSilu) {
+    return times_sigmoid(x, -kLog2E * x);
+  } else if constexpr (kConfig.operation == Operation::kGeluTanh) {
+    constexpr float kLinear = -2 * 0.797884561F * kLog2E;  // (1 + tanh(u)) / 2 = sigmoid(2 u)
+    return times_sigmoid(x, x * ptx::fma(x * x, 0.044715F * kLinear, kLinear));
+  } else {
+    return 0.5F * x * (1 + erff(0.707106781F * x));
+  }
+}
+
+class Chunk {
+ public:
+  Values values;
+
+  PW_INLINE Chunk(const Problem& args, const Team& team)
+      : team_(team),
+        x_(team.start_in(args.x, kConfig.type)),
+        second_(kConfig.has_second() ? team.start_in(args.second, kConfig.type) : nullptr),
+        weight_(kConfig.weights > 0 ? team.start_in(args.weight, kConfig.weight_type) : nullptr),
+        bias_(kConfig.weights > 1 ? team.start_in(args.bias, kConfig.weight_type) : nullptr) {}
+
+  [[nodiscard]] PW_INLINE u64 address_bits() const {
+    return reinterpret_cast<u64>(x_) | reinterpret_cast<u64>(second_);
+  }
+
+  PW_INLINE void prefetch_weights() const {
+    PW_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      const int column = Team::column(0, step);
+      if (column >= team_.end_for(column)) break;
+      if (kConfig.weights > 0) ptx::prefetch_line(weight_ + (column * WeightSpan::kBytes));
+      if (kConfig.weights > 1) ptx::prefetch_line(bias_ + (column * WeightSpan::kBytes));
+    }
+  }
+
+  /// Sets `values` to the rows to normalise, or else to the results.
+  PW_INLINE void load(int turn) {
+    InputSpan x[kSteps];
+    InputSpan second[kSteps];
+    PW_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      const int column = Team::column(turn, step);
+      const int end = team_.end_for(column);
+      x[step] = InputSpan::load(x_, column, end);
+      if (kConfig.has_second()) second[step] = InputSpan::load(second_, column, end);
+      if (kConfig.weights > 0) weights_[step] = WeightSpan::load(weight_, column, end);
+      if (kConfig.weights > 1) biases_[step] = WeightSpan::load(bias_, column, end);
+    }
+    PW_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      x[step].widen(values[step]);
+      if (kConfig.has_second()) combine(values[step], second[step]);
+    }
+  }
+
+  PW_INLINE void store_residual(int turn) const {
+    PW_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      const int column = Team::column(turn, step);
+      InputSpan::rounded(values[step]).store(second_, column, team_.end_for(column));
+    }
+  }
+
+  /// Columns past the row's end stay 0.
+  PW_INLINE void subtract(float mean, int turn) {
+    PW_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      const int column = Team::column(turn, step);
+      PW_UNROLL
+      for (int i = 0; i < kSpanColumns; ++i) {
+        if (column + (kConfig.aligned ? 0 : i) < team_.end_for(column)) values[step][i] -= mean;
+      }
+    }
+  }
+
+  PW_INLINE void normalise(float factor, float weight_offset) {
+    PW_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      SpanFloats weights;
+      SpanFloats biases;
+      if (kConfig.weights > 0) weights_[step].widen(weights);
+      if (kConfig.weights > 1) biases_[step].widen(biases);
+      PW_UNROLL
+      for (int i = 0; i < kSpanColumns; ++i) {
+        float& value = values[step][i];
+        value *= factor;
+        if (kConfig.weights == 1) value *= weights[i] + weight_offset;
+        if (kConfig.weights == 2) value = ptx::fma(value, weights[i] + weight_offset, biases[i]);
+      }
+    }
+  }
+
+  /// Of the values, or of their squares.
+  template <bool kSquares>
+  [[nodiscard]] PW_INLINE float sum() const {
+    float chains[2] = {};
+    PW_UNROLL
+    for (const SpanFloats& span : values) {
+      PW_UNROLL
+      for (int i = 0; i < kSpanColumns; ++i) {
+        chains[i % 2] = ptx::fma(span[i], kSquares ? span[i] : 1, chains[i % 2]);
+      }
+    }
+    return chains[0] + chains[1];
+  }
+
+ private:
+  using InputSpan = StoredSpan<kConfig.type, kConfig.aligned>;
+  using WeightSpan = StoredSpan<kConfig.weight_type, kConfig.aligned>;
+
+  static PW_INLINE void combine(SpanFloats& span, const InputSpan& second) {
+    SpanFloats others;
+    second.widen(others);
+    PW_UNROLL
+    for (int i = 0; i < kSpanColumns; ++i) {
+      span[i] = kConfig.residual ? span[i] + others[i] : activate(span[i]) * others[i];
+    }
+  }
+
+  const Team& team_;
+  const u8* x_;
+  u8* second_;
+  const u8* weight_;
+  const u8* bias_;
+  WeightSpan weights_[kSteps];
+  WeightSpan biases_[kSteps];
+};
+
+}  // namespace pagewarp::layers
