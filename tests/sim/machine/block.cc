@@ -27,7 +27,8 @@ Block::Block(const Launch& of_launch, Cluster& of_cluster, int block_index,
 bool Block::take_turn() {
   current_ = this;
   advance(false);
-  if (!scheduler.take_turn()) return false;
+  // The wait for the previous kernel must not keep the blocks of a cluster in step.
+  if (!scheduler.take_turn()) return !has_waited && scheduler.wake_lingering_warp();
   if (has_ended()) {
     tma.check_none_pending();
     copies.check_none_pending();

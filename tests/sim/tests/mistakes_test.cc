@@ -40,6 +40,7 @@ TEST(Mistakes, NoneGivesTheRightAnswer) {
   expect_reverse(kNone, kRight);
   expect_pipeline(kNone, kRight);
   expect_relay(kNone, kRight);
+  expect(kNone, kRight, greet_outcome);
 }
 
 TEST(Mistakes, MissingWaitForCopies) {
@@ -132,6 +133,17 @@ TEST(Mistakes, WrongSwizzle) { expect_pipeline(kWrongSwizzle, kWrong); }
 TEST(Mistakes, BadDescriptor) {
   expect_pipeline(kDescriptorsDiffer, "the warpgroup disagrees");
   expect_pipeline(kDescriptorPastEnd, "wgmma at .* shared access out of bounds");
+}
+
+TEST(Mistakes, MisusedCluster) {
+  expect(kNoClusterSync, "mbarrier_arrive_in .* is not initialised", greet_outcome);
+  expect(kBlockLeavesEarly, "the block of rank [01] has ended", greet_outcome);
+  expect(kRankPastCluster, "no rank 2 in a cluster of 2", greet_outcome);
+  expect(kNoGreeting, "deadlock.*lacks 32 of 32.*\nblock [0-9]+: deadlock", greet_outcome);
+}
+
+TEST(Mistakes, BadSparsePositions) {
+  expect(kPositionsDescend, "row 0, columns 8 to 11 are 0x1, which do not ascend", greet_outcome);
 }
 
 TEST(Mistakes, RegistersOverBudget) {

@@ -92,4 +92,10 @@ inline std::string pipeline_outcome(Mistake mistake,
       pipeline_sums());
 }
 
+inline std::string greet_outcome(Mistake mistake) {
+  KernelSource source{"greet", kMistakesProgram, 90, 90, 32, 8};
+  source.cluster = 2;
+  return outcome(load(source), {.mistake = mistake}, Words(kBlocks, float_bits(16)));
+}
+
 }  // namespace pagewarp::test

@@ -1,10 +1,12 @@
 // The kernels of mistakes.h.
 #pragma once
 
+#include "device/ptx/cluster.cuh"
 #include "device/ptx/cp_async.cuh"
 #include "device/ptx/math.cuh"
 #include "device/ptx/mbarrier.cuh"
 #include "device/ptx/memory.cuh"
+#include "device/ptx/mma.cuh"
 #include "device/ptx/thread.cuh"
 #include "device/ptx/tma.cuh"
 #include "device/ptx/wgmma.cuh"
@@ -176,6 +178,23 @@ PW_KERNEL(relay, kRelayThreads, 1, MistakeArgs) {
   if (thread < 128) copy_tiles(args);
   if (thread == 128) fence_tiles(args);
   if (thread >= 256) multiply_tiles(args);
+}
+
+/// Each block of a pair arrives at the other's barrier, and then writes a sparse product of ones.
+PW_KERNEL(greet, 32, 1, MistakeArgs) {
+  constexpr u32 kOnes[4] = {0x3C003C00, 0x3C003C00, 0x3C003C00, 0x3C003C00};
+  const int other = (ptx::block_index() + 1) % 2;
+  if (ptx::thread_index() == 0) ptx::mbarrier_init(ptx::shared_base(), 32);
+  args.makes(kNoClusterSync) ? ptx::sync_block() : ptx::sync_cluster();
+  ptx::wait_for_previous_kernel();
+  if (!args.makes(kNoGreeting)) {
+    ptx::mbarrier_arrive_in(args.pick(other, kRankPastCluster, 2), ptx::shared_base());
+  }
+  if (!args.makes(kBlockLeavesEarly)) ptx::mbarrier_wait(ptx::shared_base(), 0);
+  float d[4] = {};
+  ptx::mma_sparse<Element::kF16, 0>(d, kOnes, kOnes,
+                                    args.pick(0x44444444, kPositionsDescend, 0x44444144));
+  ptx::store_global(args.out + ptx::block_index(), ptx::bits_of(d[0]));
 }
 
 }  // namespace pagewarp::test

@@ -1,4 +1,4 @@
-// Three small kernels that are right, unless their arguments ask for one of these mistakes.
+// Four small kernels that are right, unless their arguments ask for one of these mistakes.
 #pragma once
 
 #include "device/types.h"
@@ -58,6 +58,13 @@ enum class Mistake : int {
   kArrivalNeverAwaited,
   kRunPrefetchPastEnd,
   kRunOfOddSize,
+
+  // Of `greet`.
+  kNoClusterSync,
+  kBlockLeavesEarly,
+  kRankPastCluster,
+  kNoGreeting,
+  kPositionsDescend,
 };
 
 inline constexpr int kReverseThreads = 128;
