@@ -24,12 +24,13 @@ KernelSource kernel_source(const Config& config, const DeviceLimits& limits) {
       enum_field("format", "Format", config.format) +
       enum_field("scaling", "Scaling", config.scaling) + field("residual", config.residual) +
       field("weights", config.weights) + field("weight_type", config.weight_type);
+  const Shape shape = shape_of(config);
   return {.entry = "layer",
           .text = configured_text("layers", fields, "layer.cuh"),
           .arch = limits.arch,
           .feature_arch = limits.feature_arch,
-          .threads = shape_of(config).threads(),
-          .shared_bytes = Shape::kSharedBytes};
+          .threads = shape.threads(),
+          .shared_bytes = shape.shared_bytes()};
 }
 
 void run_on_cuda(int device_index, const Config& config, const Problem& problem, Stream stream) {

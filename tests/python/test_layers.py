@@ -115,6 +115,7 @@ def check_norm(target, x, weight=None, bias=None, residual=None, output=None, **
     output.check(exact_norm(x, weight, bias, **options))
 
 
+@every_kernel_set
 @pytest.mark.parametrize("width", [1, 111, 128, 2880, 4096, 16384, 40008])
 def test_add_and_rmsnorm_in_place(target, width):
     x, residual = normal(3, width), normal(3, width, seed=1, gap=16)
@@ -255,6 +256,32 @@ def test_offsets_past_32_bits(target):
     assert_rounded(gated_activation(x)[-2:].cpu(), exact_gate(last), 1e-5)
     norm(x, target.put(weight), out=x)
     assert_rounded(x[-2:].cpu(), exact_norm(last, weight), 1e-5)
+
+
+@pytest.mark.only("gpu")
+def test_overlapped_launches_read_what_the_previous_one_wrote(target):
+    """Rows, weights and a scale each come from the launch before."""
+
+    def chain(x, wait):
+        x, residual, scale = x.clone(), torch.zeros_like(x), x.new_zeros((), dtype=F32)
+        codes = x.new_zeros(2, *x.shape, dtype=INT8)
+        for step in range(20):
+            gated = gated_activation(torch.cat([x, torch.full_like(x, 0.01)], 1))
+            wait()
+            norm(x, gated[step], residual=residual, weight_offset=1, out=x)
+            wait()
+            quantize(x, codes[0], scales=scale)
+            wait()
+            norm(x, out=codes[1], scale=scale)
+        return torch.cat([x, residual, *codes])
+
+    x = normal(32, 4096).to(target.device) / 8
+    expected, graph = chain(x, torch.cuda.synchronize), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = chain(x, lambda: None)
+    for _ in range(3):
+        graph.replay()
+        assert torch.equal(got, expected)
 
 
 def test_outputs_are_allocated_for_torch_and_numpy():

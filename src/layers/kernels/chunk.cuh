@@ -1,6 +1,7 @@
 // A lane's part of a chunk, on its way from the inputs to finished values.
 #pragma once
 
+#include "device/ptx/cp_async.cuh"
 #include "device/ptx/math.cuh"
 #include "device/ptx/memory.cuh"
 #include "device/span.cuh"
@@ -60,13 +61,26 @@ class Chunk {
     for (int step = 0; step < kSteps; ++step) {
       const int column = Team::column(turn, step);
       const int end = team_.end_for(column);
-      x[step] = InputSpan::load(x_, column, end);
-      if (kConfig.has_second()) second[step] = InputSpan::load(second_, column, end);
+      if constexpr (kShape.staged) {
+        ptx::copy_async(staging(step, 0), x_ + (column * InputSpan::kBytes), column < end);
+        ptx::copy_async(staging(step, 1), second_ + (column * InputSpan::kBytes), column < end);
+      } else {
+        x[step] = InputSpan::load(x_, column, end);
+        if (kConfig.has_second()) second[step] = InputSpan::load(second_, column, end);
+      }
       if (kConfig.weights > 0) weights_[step] = WeightSpan::load(weight_, column, end);
       if (kConfig.weights > 1) biases_[step] = WeightSpan::load(bias_, column, end);
     }
+    if constexpr (kShape.staged) {
+      ptx::commit_copies();
+      ptx::wait_copies<0>();
+    }
     PW_UNROLL
     for (int step = 0; step < kSteps; ++step) {
+      if constexpr (kShape.staged) {
+        x[step] = ptx::load_shared<InputSpan>(staging(step, 0));
+        second[step] = ptx::load_shared<InputSpan>(staging(step, 1));
+      }
       x[step].widen(values[step]);
       if (kConfig.has_second()) combine(values[step], second[step]);
     }
@@ -126,6 +140,12 @@ class Chunk {
  private:
   using InputSpan = StoredSpan<kConfig.type, kConfig.aligned>;
   using WeightSpan = StoredSpan<kConfig.weight_type, kConfig.aligned>;
+
+  /// Each thread reads only what it has copied.
+  static PW_INLINE ptx::SharedAddress staging(int step, int input) {
+    const int span = (((2 * step) + input) * kShape.threads()) + ptx::thread_index();
+    return ptx::shared_base() + Shape::kStagingOffset + (16 * span);
+  }
 
   static PW_INLINE void combine(SpanFloats& span, const InputSpan& second) {
     SpanFloats others;
