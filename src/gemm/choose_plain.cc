@@ -54,7 +54,8 @@ Shape level_shape(const Sizes& sizes, const DeviceLimits& limits) {
 Shape dense_shape(const Form& form, const Sizes& sizes, const DeviceLimits& limits) {
   if (sizes.tokens <= 32) return few_token_shape(sizes, limits);
   if (sizes.tokens > 64 && sizes.tokens <= 128 && form.weights == Weights::kPlain) {
-    return level_shape(sizes, limits);
+    const Shape level = level_shape(sizes, limits);
+    return fills_gpu(level, sizes, limits) ? level : shape_of(false, 1, 128);
   }
   const bool token_rows = sizes.tokens > 64;
   Shape shape =

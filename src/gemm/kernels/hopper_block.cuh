@@ -34,22 +34,30 @@ struct BlockScaledWeights : RowWeights {
     }
   }
 
+  /// The next stage is taken, and its scales read, under the last products of this one.
   static PW_INLINE void multiply(const RunArgs& /*args*/, const Work& work, int first_row,
                                  Stages& stages, float (&sums)[kSlabs][kColumns / 2]) {
     clear(sums);
+    Stage stage = stages.take();
+    float next[kFactors];
+    load_factors(scales_of(stage, 0), first_row, next);
     PW_NO_UNROLL
-    for (int step = 0; step < work.steps; ++step) {
-      const Stage stage = stages.take();
+    for (int step = 1; step <= work.steps; ++step) {
       PW_UNROLL
       for (int panel = 0; panel < kPanels; ++panel) {
         float factors[kFactors];
+        PW_UNROLL
+        for (int i = 0; i < kFactors; ++i) factors[i] = next[i];
+        const bool ends_step = panel + 1 == kPanels;
         multiply_run<1>(
             sums, stage, first_row, panel,
-            [&] { load_factors(scales_of(stage, panel), first_row, factors); },
             [&] {
-              if (panel + 1 < kPanels) return;
-              ptx::sync_warp();
-              stages.release();
+              if (ends_step && step == work.steps) return;
+              if (ends_step) stage = stages.take();
+              load_factors(scales_of(stage, ends_step ? 0 : panel + 1), first_row, next);
+            },
+            [&] {
+              if (ends_step) stages.release();
             },
             [&](int slab, int i) {
               return factors[kTokenRows ? (2 * slab) + half_of(i) : (2 * (i / 4)) + (i % 2)];

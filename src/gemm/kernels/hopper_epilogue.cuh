@@ -43,12 +43,16 @@ PW_INLINE void write_partial(const RunArgs& args, const Work& work, int first_ro
   u32* tile = args.partials + work.first_channel +
               (((i64{work.split} * problem.tokens) + work.tokens.first) * problem.channels);
   PW_UNROLL
-  for (int i = 0; i < kColumns / 2; ++i) {
+  for (int i = 0; i < kColumns / 2; i += kTokenRows ? 2 : 1) {
     const Place place =
         Place::of(first_row + quad_index() + (8 * half_of(i)), column_of(i) + (2 * lane_in_quad()));
-    if (place.exists(problem, work)) {
-      ptx::store_global(tile + (i64{place.token} * problem.channels) + place.channel,
-                        bits_of_sum(sums[i]));
+    if (!place.exists(problem, work)) continue;
+    u32* target = tile + (i64{place.token} * problem.channels) + place.channel;
+    if constexpr (kTokenRows) {
+      ptx::store_global(reinterpret_cast<Vector<u32, 2>*>(target),
+                        Vector<u32, 2>{{bits_of_sum(sums[i]), bits_of_sum(sums[i + 1])}});
+    } else {
+      ptx::store_global(target, bits_of_sum(sums[i]));
     }
   }
 }

@@ -59,7 +59,7 @@ PW_INLINE void clear(float (&sums)[kSlabs][kColumns / 2]) {
 constexpr int kSlabsAtOnce = kSlabs * kColumns <= 128 ? kSlabs : 1;
 
 /// Adds the products of `kCount` panels, times `scale_of(slab, i)`, to the sums. It calls
-/// `meanwhile()` under the first products, and `done()` once the last have ended.
+/// `meanwhile()` under the last products, and `done()` once they have ended.
 template <int kCount, class Meanwhile, class Done, class ScaleOf>
 PW_INLINE void multiply_run(float (&sums)[kSlabs][kColumns / 2], Stage stage, int first_row,
                             int first_panel, Meanwhile meanwhile, Done done, ScaleOf scale_of) {
@@ -73,7 +73,7 @@ PW_INLINE void multiply_run(float (&sums)[kSlabs][kColumns / 2], Stage stage, in
                   first_panel + (i % kCount), i % kCount > 0);
     }
     ptx::wgmma_commit();
-    if (first == 0) meanwhile();
+    if (first + kSlabsAtOnce == kSlabs) meanwhile();
     ptx::wgmma_wait<0>();
     if (first + kSlabsAtOnce == kSlabs) done();
     PW_UNROLL
