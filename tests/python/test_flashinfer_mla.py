@@ -216,6 +216,19 @@ def test_wrapper_refusals(target, device):
         wrapper.plan(*batch.lists()[:3], ints([1] * 5), *batch.settings())
     with pytest.raises(TypeError, match="sm_scale, q_data_type, kv_data_type must be given"):
         wrapper.plan(*batch.lists(), *batch.settings()[:5])
+    with pytest.raises(ValueError, match="lse_mode is 'ln'; it must be"):
+        wrapper.plan(*batch.lists(), *batch.settings(), lse_mode="ln")
+
+
+def test_append_with_no_rotary_channels(device):
+    new = torch.randn(2, LATENT, device=device).bfloat16()
+    cache = new.new_zeros(3, 4, LATENT)
+    expected = cache.clone()
+    expected[2, 3], expected[0, 0] = new
+    rows = ints([0, 0], device), ints([3, 4], device)
+    table = ints([2, 0], device), ints([0, 2], device), ints([1], device)
+    flashinfer.append_paged_mla_kv_cache(new, new[:, :0], *rows, cache, cache[..., :0], *table)
+    oracle.assert_same_bits(cache, expected)
 
 
 def plan_free(query, cache, scratch, table, lens, **keywords):

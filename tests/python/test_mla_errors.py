@@ -89,6 +89,8 @@ SPARSE_MISTAKES = {
     "status .*elements=1": {"status": int32([0, 0])},
     "status is read-only": {"status": np.broadcast_to(np.int32(0), (1,))},
     "workspace .* contiguous": {"workspace": floats(8)[::2]},
+    "workspace starts at the same address as q": {"q": SHARED_Q, "workspace": SHARED_Q},
+    "workspace starts at the same address as cache": {"cache": RECORDS, "workspace": RECORDS},
 }
 
 

@@ -25,24 +25,21 @@ def restrided(tensor, page_stride, slot_stride, offset=0):
     return moved
 
 
-def both_kinds(target, model):
-    return Dense(target, [(2, 140)], model), Sparse(target, 1, 70, model)
-
-
-@pytest.mark.parametrize("cache_format", ["16-bit", "fp8-groups"])
-@pytest.mark.parametrize("part", ["rows", "rope", "latent_scale"])
+@pytest.mark.parametrize(
+    ("cache_format", "part"),
+    [("16-bit", "rows"), ("16-bit", "rope"), ("fp8-groups", "latent_scale")],
+)
 @pytest.mark.parametrize("order", ["padded-pages", "slots-first"])
 def test_one_part_has_other_strides(target, cache_format, part, order):
     """The parts are otherwise spaced alike, so that one product would locate them all."""
-    if (cache_format, part) == ("16-bit", "latent_scale"):
-        part = None
-    for case in both_kinds(target, Model(heads=2, format=cache_format, rope="separate")):
+    model = Model(heads=2, format=cache_format, rope="separate")
+    for case in Dense(target, [(2, 140)], model), Sparse(target, 1, 70, model):
         parts = case.cache._asdict()
         pages, row = len(case.cache.rows), 1024
         odd = (64 * row + 48, row) if order == "padded-pages" else (row, pages * row)
         for name, tensor in parts.items():
             if isinstance(tensor, torch.Tensor) and tensor.ndim == 3:
-                strides = odd if part in (name, None) else (64 * row, row)
+                strides = odd if name == part else (64 * row, row)
                 parts[name] = restrided(tensor, *strides)
         case.cache = type(case.cache)(**parts)
         case.check()

@@ -151,6 +151,10 @@ class BatchMLAPagedAttentionWrapper(IndexOwner):
         operation = self._plan_name
         _common.refuse(operation, NO_PROFILER, use_profiler=use_profiler)
         _common.refuse(operation, APPROXIMATE, skip_softmax=skip_softmax)
+        if lse_mode not in ("none", "base2", "basee"):
+            raise ValueError(
+                f"{operation}: lse_mode is {lse_mode!r}; it must be 'none', 'base2' or 'basee'"
+            )
         needed: dict[str, Any] = {
             "num_heads": num_heads,
             "page_size": page_size,

@@ -94,9 +94,10 @@ def append_paged_mla_kv_cache(
 ) -> None:
     """`append_paged_kv_cache` for rows [nnz, dim] and caches [pages, page_size, dim]."""
     slots = _slots(batch_indices, positions, kv_indices, kv_indptr, ckv_cache.shape[1])
-    k, v, k_cache, v_cache = (
-        tensor.unsqueeze(-2) for tensor in (append_ckv, append_kpe, ckv_cache, kpe_cache)
-    )
+    parts: tuple[torch.Tensor, ...] = (append_ckv, append_kpe, ckv_cache, kpe_cache)
+    if append_kpe.shape[-1] == kpe_cache.shape[-1] == 0:  # Neither part may be empty.
+        parts = (*append_ckv.chunk(2, -1), *ckv_cache.chunk(2, -1))
+    k, v, k_cache, v_cache = (tensor.unsqueeze(-2) for tensor in parts)
     append_kv(k, v, k_cache, v_cache, slots)
 
 
