@@ -103,7 +103,8 @@ class Call {
     if (check_.workspace(workspace, device_, workspace_bytes_) == 0) return;
     problem.cuts = static_cast<RowCut*>(workspace.data);
     problem.refusals = static_cast<Refusal*>(workspace.data);
-    problem.summaries = reinterpret_cast<ChunkSummary*>(problem.cuts + problem.rows);
+    problem.tallies = reinterpret_cast<Tally*>(problem.cuts + problem.rows);
+    problem.summaries = reinterpret_cast<ChunkSummary*>(problem.tallies + problem.rows);
   }
 
   /// No output starts where another tensor does.
@@ -130,8 +131,8 @@ class Call {
     return input(name, tensor, types, {axis});
   }
 
-  RealSetting real(const char* name, const PerRow<float>& given, float most,
-                   const char* rule) const {
+  Setting<float> real(const char* name, const PerRow<float>& given, float most,
+                      const char* rule) const {
     if (!(given.value >= 0 && given.value <= most)) {
       check_.fail(std::string(name) + " is " + number_string(given.value) + "; it must be " + rule);
     }
@@ -151,7 +152,8 @@ std::size_t workspace_bytes(const Checker& check, Device device, std::int64_t ro
   check.range("the row count", rows, 0, kMaxInt / ceil_div<std::int64_t>(vocabulary, kSlice));
   if (device.kind == DeviceKind::kCpu) return 0;
   const auto chunks = static_cast<std::size_t>(ceil_div<std::int64_t>(vocabulary, kChunk));
-  return static_cast<std::size_t>(rows) * (sizeof(RowCut) + (chunks * sizeof(ChunkSummary)));
+  return static_cast<std::size_t>(rows) *
+         (sizeof(RowCut) + sizeof(Tally) + (chunks * sizeof(ChunkSummary)));
 }
 
 Problem check_sample(const Checker& check, const SampleTensors& tensors,

@@ -57,7 +57,7 @@ void draw(const Problem& problem, bool logits, int first, int end) {
       if (row >= 0) distribution = distribution_of<kType>(problem, row, logits);
       last_row = row;
     }
-    const int token = distribution ? distribution->draw(problem.stream_of(kHost, i, false)) : 0;
+    const int token = distribution ? distribution->draw(problem.stream_of(kHost, i)) : 0;
     problem.tokens.set_integer(kHost, token, i);
     problem.set_valid(kHost, i, distribution && distribution->valid());
     if (!problem.log_probs.given()) continue;
@@ -104,7 +104,7 @@ Refusal test_drafts(const Problem& problem, int request, const RandomStream& str
 
 template <Element kType>
 void verify(const Problem& problem, int request) {
-  const RandomStream stream = problem.stream_of(kHost, request, false);
+  const RandomStream stream = problem.stream_of(kHost, request);
   const auto [position, has_draft] = test_drafts<kType>(problem, request, stream);
   std::vector<float> residual(problem.vocabulary);
   for (int i = 0; i < problem.vocabulary; ++i) {

@@ -1,6 +1,8 @@
 #include "sampling/cuda.h"
 
+#include <algorithm>
 #include <array>
+#include <bit>
 #include <cstddef>
 #include <string>
 
@@ -25,9 +27,19 @@ int shared_bytes_of(Stage stage, int chunks) {
   return stage == Stage::kDraw || stage == Stage::kSettleRows ? RowMemory{chunks}.bytes() : 0;
 }
 
+/// Top-p without top-k may read a row again. Blocks that would have idle SMs to run on share that
+/// pass. The workspace has a tally for each row, so more draws than rows work alone.
+int crew_shift_of(const Problem& problem, int sms) {
+  const bool has_top_p = problem.top_p.tensor.given() || problem.top_p.value < 1;
+  const bool has_top_k = problem.top_k.value > 0 && !problem.top_k.tensor.given();
+  if (!has_top_p || has_top_k || problem.out.given() || problem.draws > problem.rows) return 0;
+  const int most = std::min(kRowBlocksPerSm * sms / problem.draws, problem.chunks / kBatchChunks);
+  return std::countr_zero(std::bit_floor(static_cast<unsigned>(std::clamp(most, 1, kMaxCrew))));
+}
+
 int blocks_of(Stage stage, const Problem& problem) {
   if (takes_slices(stage)) return problem.rows * problem.slices.value;
-  return stage == Stage::kDraw ? problem.draws : problem.rows;
+  return stage == Stage::kDraw ? problem.draws << problem.crew_shift : problem.rows;
 }
 
 }  // namespace
@@ -53,8 +65,9 @@ KernelSource kernel_source(KernelChoice choice, const DeviceLimits& limits) {
           .shared_bytes = shared_bytes_of(choice.stage, kMaxVocabulary / kChunk)};
 }
 
-void run_on_cuda(int device_index, Config config, const Problem& problem, Stream stream) {
+void run_on_cuda(int device_index, Config config, Problem problem, Stream stream) {
   CudaDevice& device = CudaDevice::get(device_index);
+  problem.crew_shift = crew_shift_of(problem, device.limits().sms);
   for (const Stage stage : stages_of(config.source, problem.out.given())) {
     Kernel kernel = kernel_for(device, KernelChoice{config, stage});
     kernel.shared_bytes = shared_bytes_of(stage, problem.chunks);

@@ -26,6 +26,6 @@ std::span<const Stage> stages_of(Source source, bool writes_rows);
 /// It needs no GPU.
 KernelSource kernel_source(KernelChoice choice, const DeviceLimits& limits);
 
-void run_on_cuda(int device_index, Config config, const Problem& problem, Stream stream);
+void run_on_cuda(int device_index, Config config, Problem problem, Stream stream);
 
 }  // namespace pagewarp::sampling

@@ -126,9 +126,28 @@ def test_random_rows(target, seed):
     check_filtered(target, scores, joint=seed % 2 == 0, **per_row(mixes))
 
 
+@pytest.mark.parametrize("crowd", [800, 3000])
+def test_a_cut_inside_a_crowd_of_nearly_equal_scores(target, crowd):
+    """The search takes all three rounds, and the larger crowd overflows its list."""
+    scores = logits(2, 5000)
+    scores[:, :crowd] = 8 + 2**-20 * torch.randint(200, (2, crowd), generator=sampling.generator(1))
+    settings = {"top_k": torch.tensor([600, 0]), "top_p": torch.tensor([1, 0.8])}
+    check_filtered(target, scores, **settings)
+
+
 def test_tries_near_the_top_p_cut(target):
     """Flat rows leave most tries to the pass that totals the mass above them."""
     check_draws(target, logits(24, 1000, spread=0.3), top_p=0.5)
+
+
+def test_few_rows_share_that_pass_between_blocks(target):
+    scores, seeds = logits(8, 33000, spread=0.3), torch.arange(8)
+    together = sample(target, scores, seeds, top_p=0.5).tokens
+    for first, end in ((0, 1), (1, 3), (3, 7)):
+        few = sample(target, scores[first:end], seeds[first:end], top_p=0.5).tokens
+        assert torch.equal(few, together[first:end])
+    check_draws(target, scores[:2], top_p=torch.tensor([0.5, 0.01]))
+    check_draws(target, scores[:2], top_p=0.5, top_k=torch.tensor([0, 9]))
 
 
 def test_a_cut_that_is_met_exactly_keeps_no_more(target):

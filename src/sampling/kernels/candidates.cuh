@@ -12,10 +12,10 @@ class Candidates {
 
   /// Comes first. Takes the tokens from `least` up, or returns false if they are too many.
   PW_INLINE bool gather(float least) {
-    const auto counter = shared_at<int>(RowMemory::kCandidateCount);
+    const auto counter = shared_at<int>(RowMemory::kListSize);
     if (ptx::thread_index() == 0) counter.set(0, 0);
     if (chunks_.select(least) > kMaxCandidates) return false;
-    chunks_.pass<4>([&](int column, const Four& scores) {
+    chunks_.pass([&](int column, const Four& scores) {
       int own = 0;
       for (const float score : scores.at) own += score >= least ? 1 : 0;
       if (own == 0) return;
@@ -62,9 +62,7 @@ class Candidates {
   }
 
  private:
-  static PW_INLINE SharedArray<Token> unordered() {
-    return shared_at<Token>(RowMemory::kCandidates);
-  }
+  static PW_INLINE SharedArray<Token> unordered() { return shared_at<Token>(RowMemory::kList); }
   static PW_INLINE SharedArray<Token> by_column() {
     return shared_at<Token>(RowMemory::kBinsOrRanked);
   }

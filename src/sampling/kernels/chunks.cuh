@@ -20,31 +20,17 @@ class Chunks {
         team_(team),
         memory_{problem.chunks},
         first_(ptx::thread_index() * ceil_div(problem.chunks, kRowThreads)),
-        end_(lesser(first_ + ceil_div(problem.chunks, kRowThreads), problem.chunks)) {
-    const ChunkSummary* summaries = problem.summaries + (i64{row} * problem.chunks);
-    constexpr int kBatch = 4;
-    PW_NO_UNROLL
-    for (int chunk = first_; chunk < end_; chunk += kBatch) {
-      ChunkSummary batch[kBatch];
-      PW_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        batch[i] = ptx::load_global(summaries + lesser(chunk + i, end_ - 1));
-      }
-      PW_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        tops().set(lesser(chunk + i, end_ - 1), batch[i].top);
-        masses().set(lesser(chunk + i, end_ - 1), batch[i].mass);
-      }
-    }
-  }
+        end_(lesser(first_ + ceil_div(problem.chunks, kRowThreads), problem.chunks)),
+        summaries_(problem.summaries + (i64{row} * problem.chunks)) {}
 
-  /// Comes first. Returns whether the row is valid; if not, only `first_top` may follow.
+  /// Comes first, once the survey has ended. Returns whether the row is valid; if not, only
+  /// `first_top` may follow.
   PW_INLINE bool weigh(float scale) {
     u32 most[3] = {};  // The largest key, the least that has weight (inverted), and any fault.
-    for_each_own([&](float top, float mass) {
-      most[0] = greater(most[0], key_of(top));
-      if (top >= kLeastScore) most[1] = greater(most[1], ~key_of(top));
-      if (!(mass <= kLargestFloat)) most[2] = 1;
+    load_own([&](ChunkSummary chunk) {
+      most[0] = greater(most[0], key_of(chunk.top));
+      if (chunk.top >= kLeastScore) most[1] = greater(most[1], ~key_of(chunk.top));
+      if (!(chunk.mass <= kLargestFloat)) most[2] = 1;
     });
     team_.max(most);
     top_ = score_of_key(most[0]);
@@ -54,14 +40,17 @@ class Chunks {
     weights_ = Weights(top_, scale);
     PW_NO_UNROLL
     for (int chunk = first_; chunk < end_; ++chunk) {
-      masses().set(chunk, weights_.of(ChunkSummary{tops()[chunk], masses()[chunk]}));
+      const float mass = weights_.of(ChunkSummary{tops()[chunk], masses()[chunk]});
+      masses().set(chunk, mass);
+      own_mass_ += mass_of(mass);
     }
-    add_up();
+    mass_ = team_.scan(own_mass_);
     return true;
   }
 
   [[nodiscard]] PW_INLINE Team& team() const { return team_; }
   [[nodiscard]] PW_INLINE const Weights& weights() const { return weights_; }
+  [[nodiscard]] PW_INLINE int columns() const { return row_.columns(); }
   [[nodiscard]] PW_INLINE float top() const { return top_; }
   /// Among the chunks that have a token to draw.
   [[nodiscard]] PW_INLINE float least_top() const { return least_top_; }
@@ -89,33 +78,40 @@ class Chunks {
   }
 
   /// A whole warp calls `visit(column, scores)` for each selected chunk, with four scores a lane.
-  template <int kLoads, class Visit>
+  template <class Visit>
   PW_INLINE void pass(Visit visit) const {
+    share_pass(0, 1, visit, [] {});
+  }
+
+  /// Takes one in every `blocks` batches of the pass, and calls `end_batch()` after each. What a
+  /// batch holds does not depend on `blocks`.
+  template <class Visit, class EndBatch>
+  PW_INLINE void share_pass(int block, int blocks, Visit visit, EndBatch end_batch) const {
+    const int step = blocks * kBatchChunks;
     PW_NO_UNROLL
-    for (int first = warp_index(); first < selected_; first += kLoads * kRowWarps) {
-      int columns[kLoads];
+    for (int first = (block * kBatchChunks) + warp_index(); first < selected_; first += step) {
+      int columns[kPassLoads];
       PW_UNROLL
-      for (int i = 0; i < kLoads; ++i) {
-        const int place = first + (i * kRowWarps);
-        columns[i] = place < selected_ ? own_column(selection()[place]) : kMaxVocabulary;
+      for (int i = 0; i < kPassLoads; ++i) {
+        columns[i] = own_column(selection()[lesser(first + (i * kRowWarps), selected_ - 1)]);
       }
-      Four scores[kLoads];
+      Four scores[kPassLoads];
       row_.load(columns, scores);
       PW_UNROLL
-      for (int i = 0; i < kLoads; ++i) {
+      for (int i = 0; i < kPassLoads; ++i) {
         if (first + (i * kRowWarps) < selected_) visit(columns[i], scores[i]);
       }
+      end_batch();
     }
   }
 
   /// Takes out the tokens below `cut`.
   PW_INLINE void drop_below(float cut) {
-    if (cut <= cut_) return;
     cut_ = cut;
     PW_NO_UNROLL
     for (int chunk = first_; chunk < end_; ++chunk) masses().set(chunk, 0);
     select(cut);
-    pass<4>([&](int column, const Four& scores) {
+    pass([&](int column, const Four& scores) {
       float mass = 0;
       for (const float score : scores.at) mass += score >= cut ? weights_.of(score) : 0;
       PW_UNROLL
@@ -123,18 +119,20 @@ class Chunks {
       if (lane_index() == 0) masses().set(column / kChunk, mass);
     });
     ptx::sync_block();
-    add_up();
+    own_mass_ = 0;
+    for_each_own([&](float /*top*/, float mass) { own_mass_ += mass_of(mass); });
+    mass_ = team_.scan(own_mass_);
   }
 
-  /// Picks a token that is still in for the `fraction` of each of kCount lanes from `first_lane`.
+  /// Picks a token that is still in for the `fraction` of each of the first kCount lanes.
   template <int kCount>
-  PW_INLINE SharedArray<Token> pick(u64 fraction, int first_lane) {
+  PW_INLINE SharedArray<Token> pick(u64 fraction) {
     const auto chunk_picks = shared_at<ChunkPick>(RowMemory::kChunkPicks);
     const auto picks = shared_at<Token>(RowMemory::kPicks);
     const u64 own_target = share_of(fraction, mass_.total);
     PW_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      const u64 target = ptx::shuffle(own_target, first_lane + i) - mass_.before;
+      const u64 target = ptx::shuffle(own_target, i) - mass_.before;
       if (target < own_mass_) chunk_picks.set(i, own_chunk_at(target));
     }
     ptx::sync_block();
@@ -173,10 +171,24 @@ class Chunks {
   }
   static PW_INLINE int own_column(int chunk) { return (chunk * kChunk) + (4 * lane_index()); }
 
-  PW_INLINE void add_up() {
-    own_mass_ = 0;
-    for_each_own([&](float /*top*/, float mass) { own_mass_ += mass_of(mass); });
-    mass_ = team_.scan(own_mass_);
+  /// Copies the summaries to shared memory. It may call `visit(summary)` twice for a chunk.
+  template <class Visit>
+  PW_INLINE void load_own(Visit visit) const {
+    constexpr int kBatch = 3;
+    PW_NO_UNROLL
+    for (int chunk = first_; chunk < end_; chunk += kBatch) {
+      ChunkSummary batch[kBatch];
+      PW_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        batch[i] = ptx::load_global(summaries_ + lesser(chunk + i, end_ - 1));
+      }
+      PW_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        tops().set(lesser(chunk + i, end_ - 1), batch[i].top);
+        masses().set(lesser(chunk + i, end_ - 1), batch[i].mass);
+        visit(batch[i]);
+      }
+    }
   }
 
   [[nodiscard]] PW_INLINE ChunkPick own_chunk_at(u64 target) const {
@@ -218,6 +230,7 @@ class Chunks {
   RowMemory memory_;
   int first_;
   int end_;
+  const ChunkSummary* summaries_;
   int selected_ = 0;
   float top_ = 0;
   float least_top_ = 0;

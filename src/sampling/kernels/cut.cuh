@@ -5,38 +5,57 @@
 #pragma once
 
 #include "sampling/kernels/candidates.cuh"
+#include "sampling/kernels/notes.cuh"
 #include "sampling/kernels/search.cuh"
 
 namespace pagewarp::sampling {
 
-struct Cut {
-  float score;
-  bool in_candidates;  ///< Whether they hold all that stays. If not, the chunks hold just that.
-};
+PW_INLINE float min_p_cut(const Chunks& chunks) {
+  return chunks.weights().score_of(notes().filters.min_p);
+}
 
-PW_INLINE Cut find_cut(Chunks& chunks, Candidates& candidates, const RowFilters& filters) {
-  const float min_p_cut = chunks.weights().score_of(filters.min_p);
-  bool counting = filters.top_k > 0;
-  const auto measure = [&] {
-    return counting ? Measure::count(filters.top_k) : Measure::share(filters.top_p, chunks.total());
-  };
-  float cut = kLeastScore;
-  if (counting || filters.top_p < 1) {
-    cut = Search::bound(chunks, measure());
-    // Top-p may be a share of all that top-k leaves, which min-p must not thin out first.
-    if (filters.joint || filters.top_p >= 1) cut = greater(cut, min_p_cut);
-    if (candidates.gather(cut)) return {greater(candidates.cut(filters), min_p_cut), true};
-    PW_NO_UNROLL
-    while (true) {
-      cut = Search::exact(chunks, measure(), cut);
-      if (!counting || filters.top_p >= 1) break;
-      if (!filters.joint) chunks.drop_below(cut);
-      counting = false;
-    }
+PW_INLINE Measure measure_of(const Chunks& chunks, bool top_k) {
+  const RowFilters filters = notes().filters;
+  return top_k ? Measure::count(filters.top_k) : Measure::share(filters.top_p, chunks.total());
+}
+
+/// All the tokens below it together have less weight than top-p drops.
+PW_INLINE float least_in_top_p(const Chunks& chunks) {
+  const float dropped = (1 - notes().filters.top_p) * chunks.total();
+  const float tokens = static_cast<float>(chunks.columns());
+  return chunks.weights().score_of(0.9F * dropped * ptx::reciprocal(tokens));
+}
+
+/// The cut of top-k and then of top-p, given a bound, by passes over the chunks.
+PW_INLINE float search_cut(Chunks& chunks, float cut) {
+  PW_NO_UNROLL
+  for (bool top_k = notes().filters.top_k > 0;; top_k = false) {
+    if (!top_k) cut = greater(cut, least_in_top_p(chunks));
+    cut = Search::exact(chunks, measure_of(chunks, top_k), cut);
+    if (!top_k || notes().filters.top_p >= 1) return cut;
+    if (!notes().filters.joint) chunks.drop_below(cut);
   }
-  cut = greater(cut, min_p_cut);
+}
+
+/// Finds the cut of the filters in the notes. Then it calls either `few(candidates, cut)`, with
+/// candidates that hold all that stays, or `many(cut)`, with the rest dropped from the chunks.
+template <class Few, class Many>
+PW_INLINE void apply_filters(Chunks& chunks, Few few, Many many) {
+  float cut = kLeastScore;
+  if (notes().filters.top_k > 0 || notes().filters.top_p < 1) {
+    cut = Search::bound(chunks, measure_of(chunks, notes().filters.top_k > 0));
+    // Top-p may be a share of all that top-k leaves, which min-p must not thin out first.
+    if (notes().filters.joint || notes().filters.top_p >= 1) cut = greater(cut, min_p_cut(chunks));
+    Candidates candidates(chunks);
+    if (candidates.gather(cut)) {
+      few(candidates, greater(candidates.cut(notes().filters), min_p_cut(chunks)));
+      return;
+    }
+    cut = search_cut(chunks, cut);
+  }
+  cut = greater(cut, min_p_cut(chunks));
   chunks.drop_below(cut);
-  return {cut, false};
+  many(cut);
 }
 
 }  // namespace pagewarp::sampling

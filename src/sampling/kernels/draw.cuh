@@ -1,4 +1,4 @@
-// A block makes one draw from a surveyed row.
+// A block, or a crew of them, makes one draw from a surveyed row.
 #pragma once
 
 #include "sampling/kernels/cut.cuh"
@@ -7,59 +7,74 @@
 namespace pagewarp::sampling {
 
 PW_INLINE void write_draw(const Problem& problem, int column, float log_prob, bool valid) {
-  const int draw = ptx::block_index();
+  const int draw = Crew(problem).draw();
   const int position = kResidual ? ptx::load_global(problem.refusals + draw).position : 0;
   problem.tokens.set_integer(kGlobal, column, draw, position);
   if (problem.log_probs.given()) ptx::store_global(problem.log_probs.at<float>(draw), log_prob);
   problem.set_valid(kGlobal, draw, valid);
 }
 
-/// Lane i holds number i of the draw's stream. One thread calls `take(token)`.
-template <class Take>
-PW_INLINE void draw_token(Chunks& chunks, const RowFilters& filters, u64 fraction, Take take) {
-  const bool leader = ptx::thread_index() == 0;
-  if (kResidual || filters.top_k == 0) {
-    Tries tries(chunks, fraction);
-    const int first = kResidual ? 0 : tries.first_to_pass(filters);
-    if (first >= 0) {
-      if (leader) take(tries[first]);
-      return;
-    }
-  }
-  Candidates candidates(chunks);
-  const Cut cut = find_cut(chunks, candidates, filters);
-  if (cut.in_candidates) {
-    candidates.pick(cut.score, ptx::shuffle(fraction, kLastPick), take);
-  } else {
-    const SharedArray<Token> picks = chunks.pick<1>(fraction, kLastPick);
-    if (leader) take(picks[0]);
-  }
+PW_INLINE void write_token(const Problem& problem, const Chunks& chunks, Token token) {
+  const float log2_prob = chunks.weights().log2_of(token.score) - notes().log2_total;
+  write_draw(problem, token.column, lesser(log2_prob * (1 / kLog2E), 0.0F), true);
 }
 
-PW_KERNEL(sampling_draw, kRowThreads, 1024 / kRowThreads, Problem) {
+/// Returns whether this block has no more to do.
+PW_INLINE bool draw_by_tries(const Problem& problem, Chunks& chunks, u64 fraction) {
+  Tries tries(chunks, fraction);
+  const Verdict verdict =
+      kResidual ? Verdict{true, 1} : tries.judge(notes().filters, Crew(problem));
+  if (verdict.goes_on && verdict.passed != 0 && ptx::thread_index() == 0) {
+    write_token(problem, chunks, tries[verdict.first()]);
+  }
+  return !verdict.goes_on || verdict.passed != 0;
+}
+
+PW_INLINE void draw_above_cut(const Problem& problem, Chunks& chunks) {
+  const auto write = [&](Token token) { write_token(problem, chunks, token); };
+  apply_filters(
+      chunks,
+      [&](Candidates& candidates, float cut) {
+        candidates.pick(cut, notes().last_fraction, write);
+      },
+      [&](float /*cut*/) {
+        const SharedArray<Token> picks = chunks.pick<1>(notes().last_fraction);
+        if (ptx::thread_index() == 0) write(picks[0]);
+      });
+}
+
+PW_KERNEL(sampling_draw, kRowThreads, kRowBlocksPerSm, Problem) {
+  // The survey has waited for every earlier kernel, and writes only the workspace and the offsets.
+  const Crew crew(args);
+  const bool leader = ptx::thread_index() == 0;
+  const int row = args.row_of(kGlobal, crew.draw());
+  const RowFilters filters = args.filters_of(kGlobal, greater(row, 0));
+  if (crew.member() > 0 && (row < 0 || filters.top_k > 0 || filters.top_p >= 1)) return;
+  const i64 seed = args.seed.of(kGlobal, crew.draw());
+  Team team;
+  Chunks chunks(args, greater(row, 0), team);
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
-  const bool leader = ptx::thread_index() == 0;
-  const int row = args.row_of(kGlobal, ptx::block_index());
   if (row < 0) {
     if (leader) write_draw(args, 0, not_a_number(), false);
     return;
   }
-  const RandomStream stream = args.stream_of(kGlobal, ptx::block_index(), true);
-  const RowFilters filters = args.filters_of(kGlobal, row);
-  Team team;
-  Chunks chunks(args, row, team);
+  const i64 offset = args.offset.of(kGlobal, crew.draw());
   const bool valid = chunks.weigh(filters.scale) && filters.valid;
-  const float log2_total = ptx::log2(chunks.total());
-  const auto take = [&](Token token) {
-    const float log_prob = (chunks.weights().log2_of(token.score) - log2_total) * (1 / kLog2E);
-    write_draw(args, token.column, valid ? lesser(log_prob, 0.0F) : not_a_number(), valid);
-  };
-  if (valid && !filters.greedy) {
-    draw_token(chunks, filters, stream.fraction(lane_index()), take);
-  } else {
+  RandomStream stream = args.stream_of(crew.draw(), seed, offset);
+  stream.offset -= args.advanced_offsets > 0 ? 1 : 0;
+  const u64 fraction = stream.fraction(lane_index());
+  keep_notes(kLastPick, {filters, ptx::log2(chunks.total()), fraction});
+
+  if (!valid || filters.greedy) {
     const int column = chunks.first_top();
-    if (leader) take({column, chunks.top()});
+    if (!leader || crew.member() > 0) return;
+    valid ? write_token(args, chunks, {column, chunks.top()})
+          : write_draw(args, column, not_a_number(), false);
+  } else if (kResidual) {
+    draw_by_tries(args, chunks, fraction);
+  } else if (filters.top_k > 0 || !draw_by_tries(args, chunks, fraction)) {
+    draw_above_cut(args, chunks);
   }
 }
 

@@ -44,8 +44,7 @@ struct Strided {
 
   template <class T>
   [[nodiscard]] constexpr T* at(int i, int j = 0) const {
-    return static_cast<T*>(
-        static_cast<void*>(data + (i * stride_bytes) + (j * inner_stride_bytes)));
+    return reinterpret_cast<T*>(data + (i * stride_bytes) + (j * inner_stride_bytes));
   }
 
   template <class Memory>
@@ -66,23 +65,14 @@ struct Strided {
   }
 };
 
-struct RealSetting {
+template <class T>
+struct Setting {
   Strided tensor;
-  float value;
+  T value;
 
   template <class Memory>
-  [[nodiscard]] constexpr float of(Memory memory, int row) const {
-    return tensor.given() ? memory.load(tensor.at<float>(row)) : value;
-  }
-};
-
-struct IntegerSetting {
-  Strided tensor;
-  i64 value;
-
-  template <class Memory>
-  [[nodiscard]] constexpr i64 of(Memory memory, int row) const {
-    return tensor.given() ? tensor.integer(memory, row) : value;
+  [[nodiscard]] constexpr T of(Memory memory, int row) const {
+    return tensor.given() ? memory.load(tensor.at<T>(row)) : value;
   }
 };
 
@@ -131,23 +121,32 @@ struct alignas(8) ChunkSummary {
   float mass;
 };
 
+constexpr int kMaxCrew = 8;
+
+/// Where the blocks that share a draw leave their parts of a sum.
+struct alignas(16) Tally {
+  Vector<float, kTries> parts[kMaxCrew];  ///< The bits of integers.
+  u32 arrivals;
+};
+
 struct Problem {
   int rows;
   int draws;
   int vocabulary;
   int chunks;      ///< In a row.
   Divisor slices;  ///< Likewise.
+  int crew_shift;  ///< Each draw has 2 to this power blocks.
 
   Strided scores;
   Strided draw_rows;
-  RealSetting temperature;
-  IntegerSetting top_k;
-  RealSetting top_p;
-  RealSetting min_p;
+  Setting<float> temperature;
+  Setting<i64> top_k;  ///< Its tensor may have 32 bits.
+  Setting<float> top_p;
+  Setting<float> min_p;
   bool joint;
 
-  IntegerSetting seed;
-  IntegerSetting offset;
+  Setting<i64> seed;
+  Setting<i64> offset;
   bool own_seeds;        ///< Whether each draw has one.
   int advanced_offsets;  ///< How many elements of the offset tensor grow by 1.
 
@@ -168,12 +167,13 @@ struct Problem {
   // The workspace. A call uses either `cuts` or `refusals`.
   RowCut* cuts;
   Refusal* refusals;
+  Tally* tallies;
   ChunkSummary* summaries;
 
   template <class Memory>
   [[nodiscard]] constexpr RowFilters filters_of(Memory memory, int row) const {
     const float heat = temperature.of(memory, row);
-    const i64 k = top_k.of(memory, row);
+    const i64 k = top_k.tensor.given() ? top_k.tensor.integer(memory, row) : top_k.value;
     const float p = top_p.of(memory, row);
     const float least = min_p.of(memory, row);
     const bool limits_count = k > 0 && k < vocabulary;
@@ -187,13 +187,14 @@ struct Problem {
             .joint = joint || !limits_count};
   }
 
-  /// `advanced` says whether this call has added to the offsets yet.
+  [[nodiscard]] constexpr RandomStream stream_of(int draw, i64 its_seed, i64 its_offset) const {
+    return {static_cast<u64>(its_seed), static_cast<u64>(its_offset),
+            own_seeds ? 0 : static_cast<u32>(draw)};
+  }
+
   template <class Memory>
-  [[nodiscard]] constexpr RandomStream stream_of(Memory memory, int draw, bool advanced) const {
-    const u64 added = advanced && advanced_offsets > 0 ? 1 : 0;
-    return {.seed = static_cast<u64>(seed.of(memory, draw)),
-            .offset = static_cast<u64>(offset.of(memory, draw)) - added,
-            .place = own_seeds ? 0 : static_cast<u32>(draw)};
+  [[nodiscard]] constexpr RandomStream stream_of(Memory memory, int draw) const {
+    return stream_of(draw, seed.of(memory, draw), offset.of(memory, draw));
   }
 
   /// -1 for a row that does not exist.

@@ -1,7 +1,6 @@
 // A row of scores in global memory, and the weights that its scores stand for.
 #pragma once
 
-#include "device/order_key.h"
 #include "device/ptx/math.cuh"
 #include "device/ptx/memory.cuh"
 #include "device/score_row.cuh"
@@ -60,10 +59,10 @@ class Row {
   /// Four scores from each of `columns`, multiples of 4. Those past the row's end have no weight.
   template <int kCount>
   PW_INLINE void load(const int (&columns)[kCount], Four (&scores)[kCount]) const {
-    load_from(scores_, columns_, columns, scores);
+    load_from(scores_, columns, scores);
     if constexpr (!kLogits) {
-      Four drafts[kCount];
-      if constexpr (kResidual) load_from(draft_, draft_ != nullptr ? columns_ : 0, columns, drafts);
+      Four drafts[kCount] = {};
+      if (kResidual && draft_ != nullptr) load_from(draft_, columns, drafts);
       PW_UNROLL
       for (int i = 0; i < 4 * kCount; ++i) {
         float& score = scores[i / 4].at[i % 4];
@@ -79,28 +78,31 @@ class Row {
   }
 
  private:
+  /// Every vector is loaded, from a column inside the row, so that none waits behind a branch.
   template <int kCount>
-  static PW_INLINE void load_from(const u8* data, int end, const int (&columns)[kCount],
-                                  Four (&scores)[kCount]) {
-    using Key = OrderKey<kConfig.type>;
-    constexpr u32 kAbsent = kLogits ? Key::kSign | Key::kInfinityBits : 0;
-    const Scores row{data, 0, end};
-    if (holds_vectors(data, end, kScoreBytes)) {
+  PW_INLINE void load_from(const u8* data, const int (&columns)[kCount],
+                           Four (&scores)[kCount]) const {
+    const Scores row{ptx::settled(data), 0, columns_};
+    const float absent = kLogits ? minus_infinity() : 0;
+    if (holds_vectors(data, columns_, kScoreBytes)) {
       PW_UNROLL
       for (int i = 0; i < kCount; ++i) {
-        Scores::Four bits;
-        for (u32& word : bits.at) word = kScoreBytes == 4 ? kAbsent : kAbsent * 0x10001;
-        if (columns[i] < end)
-          bits = ptx::load_global(reinterpret_cast<const Scores::Four*>(row.address(columns[i])));
+        const u8* address = row.address(lesser(columns[i], columns_ - 4));
+        const auto bits = ptx::load_global(reinterpret_cast<const Scores::Four*>(address));
         PW_UNROLL
-        for (int j = 0; j < 4; ++j) scores[i].at[j] = Scores::number(Scores::bits_in(bits, j));
+        for (int j = 0; j < 4; ++j) {
+          scores[i].at[j] =
+              columns[i] < columns_ ? Scores::number(Scores::bits_in(bits, j)) : absent;
+        }
       }
       return;
     }
     PW_UNROLL
-    for (int i = 0; i < 4 * kCount; ++i) {
-      const int column = columns[i / 4] + (i % 4);
-      scores[i / 4].at[i % 4] = Scores::number(column < end ? row.load(column) : kAbsent);
+    for (int i = 0; i < kCount; ++i) {
+      const Scores from{ptx::settled(row.address(columns[i])), 0, columns_ - columns[i]};
+      PW_UNROLL
+      for (int j = 0; j < 4; ++j)
+        scores[i].at[j] = j < from.end ? Scores::number(from.load(j)) : absent;
     }
   }
 

@@ -46,16 +46,19 @@ class Search {
     return score_of_key(search.low_);
   }
 
-  /// The least score that stays, given that it is at least `least`.
+  /// The least score that stays, given that it is at least `least`. The second round lists the
+  /// scores in its range, so that the third need not read the row.
   static PW_INLINE float exact(Chunks& chunks, Measure measure, float least) {
     Search search(chunks, measure, least);
     PW_NO_UNROLL
-    while (search.low_ < search.high_) {
-      chunks.select(score_of_key(search.low_));
+    for (int round = 0; search.low_ < search.high_; ++round) {
+      const int listed = round == 2 ? list_size()[0] : kListCapacity + 1;
       search.begin_round();
-      chunks.pass<4>([&](int /*column*/, const Four& scores) {
-        for (const float score : scores.at) search.add(score);
-      });
+      if (listed > kListCapacity) {
+        search.add_row(round == 1);
+      } else {
+        for (int i = ptx::thread_index(); i < listed; i += kRowThreads) search.add(list()[i]);
+      }
       if (!search.end_round() || (measure.counts() && search.excess_ == 0)) break;
     }
     return score_of_key(search.low_);
@@ -63,6 +66,11 @@ class Search {
 
  private:
   using FourBins = Vector<u32, 4>;
+
+  static constexpr int kListCapacity = 2 * kMaxCandidates;
+
+  static PW_INLINE SharedArray<float> list() { return shared_at<float>(RowMemory::kList); }
+  static PW_INLINE SharedArray<int> list_size() { return shared_at<int>(RowMemory::kListSize); }
 
   /// Bins count down from `high_`.
   static PW_INLINE SharedArray<u32> bins() { return shared_at<u32>(RowMemory::kBinsOrRanked); }
@@ -79,6 +87,22 @@ class Search {
     if (depth > high_ - low_) return;
     ptx::atomic_add_shared(bins().address(static_cast<int>(depth >> shift_)),
                            static_cast<int>(measure_.of(chunks_.weights().of(score))));
+  }
+
+  PW_INLINE void add_row(bool lists) {
+    const float least = score_of_key(low_);
+    const float most = score_of_key(high_);
+    if (lists && ptx::thread_index() == 0) list_size().set(0, 0);
+    chunks_.select(least);
+    chunks_.pass([&](int /*column*/, const Four& scores) {
+      for (const float score : scores.at) {
+        if (score < least || score > most) continue;
+        add(score);
+        if (!lists) continue;
+        const int place = ptx::atomic_add_shared(list_size().address(0), 1);
+        if (place < kListCapacity) list().set(place, score);
+      }
+    });
   }
 
   /// Narrows the range to the bin in which the limit is reached. Returns false if there is none.

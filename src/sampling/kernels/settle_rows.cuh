@@ -5,27 +5,31 @@
 
 namespace pagewarp::sampling {
 
-PW_KERNEL(sampling_settle_rows, kRowThreads, 1024 / kRowThreads, Problem) {
-  ptx::wait_for_previous_kernel();
-  ptx::let_next_kernel_start();
+PW_KERNEL(sampling_settle_rows, kRowThreads, kRowBlocksPerSm, Problem) {
+  // The survey has waited for every earlier kernel, and writes only summaries.
   const int row = ptx::block_index();
   const RowFilters filters = args.filters_of(kGlobal, row);
   Team team;
   Chunks chunks(args, row, team);
+  ptx::wait_for_previous_kernel();
+  ptx::let_next_kernel_start();
   const bool valid = chunks.weigh(filters.scale) && filters.valid;
-  RowCut result{minus_infinity(), chunks.top(), not_a_number(), -1};
-  if (valid && filters.greedy) {
-    result.factor = 1;
-    result.only_column = chunks.first_top();
-  } else if (valid) {
-    Candidates candidates(chunks);
-    const Cut cut = find_cut(chunks, candidates, filters);
-    result.cut = cut.score;
-    result.factor = 1 / (cut.in_candidates ? candidates.total(cut.score) : chunks.total());
-  }
-  if (ptx::thread_index() == 0) {
-    ptx::store_global(args.cuts + row, result);
+  const auto write = [&](float cut, float total, int only_column = -1) {
+    if (ptx::thread_index() != 0) return;
+    ptx::store_global(args.cuts + row, RowCut{cut, chunks.top(), 1 / total, only_column});
     args.set_valid(kGlobal, row, valid);
+  };
+  if (!valid) {
+    write(minus_infinity(), not_a_number());
+  } else if (filters.greedy) {
+    write(chunks.top(), 1, chunks.first_top());
+  } else if (filters.top_k == 0 && filters.top_p >= 1 && filters.min_p <= 0) {
+    write(kLeastScore, chunks.total());
+  } else {
+    keep_notes(0, {.filters = filters});
+    apply_filters(
+        chunks, [&](Candidates& candidates, float cut) { write(cut, candidates.total(cut)); },
+        [&](float cut) { write(cut, chunks.total()); });
   }
 }
 

@@ -15,6 +15,9 @@ constexpr int kSlice = 4 * kSliceLoads * kSliceThreads;
 // Kernels that give a block to each row or draw.
 constexpr int kRowThreads = 512;
 constexpr int kRowWarps = kRowThreads / 32;
+constexpr int kRowBlocksPerSm = 2;
+constexpr int kPassLoads = 4;  ///< Chunks that a warp loads at once.
+constexpr int kBatchChunks = kPassLoads * kRowWarps;
 constexpr int kBins = 4 * kRowThreads;
 constexpr int kMaxCandidates = kRowThreads;
 
@@ -23,11 +26,13 @@ struct RowMemory {
   static constexpr int kScan = 0;
   static constexpr int kReductions = kScan + 512;
   static constexpr int kFoundBin = kReductions + (2 * 8 * kRowWarps * 4);
-  static constexpr int kCandidateCount = kFoundBin + 16;
-  static constexpr int kChunkPicks = kCandidateCount + 16;
+  static constexpr int kListSize = kFoundBin + 16;
+  static constexpr int kChunkPicks = kListSize + 16;
   static constexpr int kPicks = kChunkPicks + 64;
-  static constexpr int kCandidates = kPicks + 64;
-  static constexpr int kBinsOrRanked = kCandidates + (8 * kMaxCandidates);
+  static constexpr int kNotes = kPicks + 64;
+  static constexpr int kNotesBytes = 32;
+  static constexpr int kList = kNotes + kNotesBytes;
+  static constexpr int kBinsOrRanked = kList + (8 * kMaxCandidates);
   static constexpr int kTops = kBinsOrRanked + (4 * kBins);
 
   int chunks;

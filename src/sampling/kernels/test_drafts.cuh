@@ -10,7 +10,7 @@ PW_KERNEL(sampling_test_drafts, 32, 1, Problem) {
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
   const int request = ptx::block_index();
-  const RandomStream stream = args.stream_of(kGlobal, request, false);
+  const RandomStream stream = args.stream_of(kGlobal, request);
   Refusal refusal{-1, 0};
   int accepted = 0;
   PW_NO_UNROLL

@@ -1,47 +1,65 @@
 // Rejection sampling for top-p and min-p, which seldom needs to find where the filters cut.
 #pragma once
 
+#include "sampling/kernels/crew.cuh"
 #include "sampling/kernels/search.cuh"
 
 namespace pagewarp::sampling {
 
-/// Tokens picked from the whole row. In a set of tries, bit i stands for try i.
+/// In a set of tries, bit i stands for try i.
+struct Verdict {
+  bool goes_on;  ///< Whether this block is the one of its crew that ends the draw.
+  u32 passed;    ///< Right up to its lowest bit.
+
+  [[nodiscard]] PW_INLINE u32 first_bit() const { return passed & (0U - passed); }
+  [[nodiscard]] PW_INLINE int first() const { return 31 - ptx::leading_zeros(first_bit()); }
+};
+
+/// Tokens picked from the whole row. Every thread calls each member.
 class Tries {
  public:
-  /// Lane i holds the fraction of try i. Every thread calls each member.
+  /// Lane i holds the fraction of try i.
   PW_INLINE Tries(Chunks& chunks, u64 fraction)
-      : chunks_(chunks), tokens_(chunks.pick<kTries>(fraction, 0)) {}
+      : chunks_(chunks), tokens_(chunks.pick<kTries>(fraction)) {
+    PW_UNROLL
+    for (int i = 0; i < kTries; ++i) scores_[i] = tokens_[i].score;
+  }
 
   [[nodiscard]] PW_INLINE Token operator[](int i) const { return tokens_[i]; }
 
-  /// The first that passes both filters, or -1.
-  PW_INLINE int first_to_pass(const RowFilters& filters) {
+  PW_INLINE Verdict judge(const RowFilters& filters, const Crew& crew) {
     const float min_p_cut = chunks_.weights().score_of(filters.min_p);
-    u32 alive = 0;
-    PW_UNROLL
-    for (int i = 0; i < kTries; ++i) {
-      scores_[i] = tokens_[i].score;
-      if (scores_[i] >= min_p_cut) alive |= 1U << i;
-    }
-    if (filters.top_p < 1) alive = pass_top_p(alive, filters.top_p);
-    return 31 - ptx::leading_zeros(lowest(alive));
+    const u32 alive = tries_where([&](int i) { return scores_[i] >= min_p_cut; });
+    if (filters.top_p >= 1) return {crew.member() == 0, alive};
+
+    const Measure measure = Measure::share(filters.top_p, chunks_.total());
+    u32 bounds[2 * kTries] = {};
+    bound_above(measure, bounds);
+    const Verdict sure{crew.member() == 0,
+                       alive & tries_where([&](int i) { return bounds[i] < measure.limit; })};
+    const u32 unsure = alive & (sure.first_bit() - 1) &
+                       tries_where([&](int i) { return bounds[kTries + i] < measure.limit; });
+    if (unsure == 0) return sure;
+
+    u32 above[kTries] = {};
+    measure_above(unsure, measure, crew, above);
+    const bool goes_on = crew.sum(chunks_.team(), above);
+    const u32 passed = unsure & tries_where([&](int i) { return above[i] < measure.limit; });
+    return {goes_on, sure.passed | passed};
   }
 
  private:
-  static PW_INLINE u32 lowest(u32 set) { return set & (0U - set); }
-
-  static PW_INLINE u32 below(u32 limit, const u32* amounts) {
+  template <class Test>
+  static PW_INLINE u32 tries_where(Test test) {
     u32 set = 0;
     PW_UNROLL
-    for (int i = 0; i < kTries; ++i) set |= amounts[i] < limit ? 1U << i : 0;
+    for (int i = 0; i < kTries; ++i) set |= test(i) ? 1U << i : 0;
     return set;
   }
 
-  /// The chunks whose top is above a score hold at most their mass above it, and at least that top.
-  /// Only the lowest bit of the result is sure to be right.
-  PW_INLINE u32 pass_top_p(u32 alive, float p) {
-    const Measure measure = Measure::share(p, chunks_.total());
-    u32 bounds[2 * kTries] = {};
+  /// The most that lies above each try, then the least: a chunk whose top is above a score has at
+  /// most its mass there, and at least that top.
+  PW_INLINE void bound_above(Measure measure, u32 (&bounds)[2 * kTries]) {
     chunks_.for_each_own([&](float top, float mass) {
       const u32 most = measure.of(mass);
       const u32 least = measure.of(chunks_.weights().of(top));
@@ -52,41 +70,40 @@ class Tries {
       }
     });
     chunks_.team().sum(bounds);
-    const u32 sure = lowest(alive & below(measure.limit, bounds));
-    const u32 unsure = alive & below(measure.limit, bounds + kTries) & (sure - 1);
-    return unsure == 0 ? sure : sure | (unsure & settle(unsure, measure));
   }
 
-  /// One pass totals the weight above each try. The result is right for those in `unsure`.
-  PW_INLINE u32 settle(u32 unsure, Measure measure) {
+  /// This thread's part of what lies above each try of `unsure`. Floats are added only within a
+  /// batch, so the crew's size changes no sum.
+  PW_INLINE void measure_above(u32 unsure, Measure measure, const Crew& crew,
+                               u32 (&above)[kTries]) {
     float least = kLargestFloat;
     PW_UNROLL
     for (int i = 0; i < kTries; ++i) {
       if ((unsure >> i & 1) != 0) least = lesser(least, scores_[i]);
     }
     chunks_.select(least);
-    float above[kTries] = {};
-    chunks_.pass<kSettleLoads>([&](int /*column*/, const Four& scores) {
+    float batch[kTries] = {};
+    const auto add = [&](int /*column*/, const Four& scores) {
       for (const float score : scores.at) {
         const float weight = chunks_.weights().of(score);
         PW_UNROLL
         for (int i = 0; i < kTries; ++i) {
-          if (score > scores_[i]) above[i] += weight;
+          if (score > scores_[i]) batch[i] += weight;
         }
       }
+    };
+    chunks_.share_pass(crew.member(), crew.size(), add, [&] {
+      PW_UNROLL
+      for (int i = 0; i < kTries; ++i) {
+        above[i] += measure.of(batch[i]);
+        batch[i] = 0;
+      }
     });
-    u32 amounts[kTries];
-    PW_UNROLL
-    for (int i = 0; i < kTries; ++i) amounts[i] = measure.of(above[i]);
-    chunks_.team().sum(amounts);
-    return below(measure.limit, amounts);
   }
-
-  static constexpr int kSettleLoads = 6;
 
   Chunks& chunks_;
   SharedArray<Token> tokens_;
-  float scores_[kTries] = {};
+  float scores_[kTries];
 };
 
 }  // namespace pagewarp::sampling
