@@ -1,4 +1,4 @@
-// The shapes of kSparseFp8 and kSparseInt4.
+// The shapes of kSparseFp8 and kSparseInt4. A step is one record.
 #include <bit>
 
 #include "gemm/packed.h"
@@ -7,14 +7,13 @@
 namespace pagewarp::gemm {
 
 Proposal propose_sparse_hopper(const Form& form, const Sizes& sizes, const DeviceLimits& limits) {
-  const bool fp8 = form.weights == Weights::kSparseFp8;
   const auto columns =
       static_cast<int>(std::bit_ceil(static_cast<u32>(clamp(sizes.tokens, 16, 128))));
   Shape shape{.warpgroups = 4,
               .slabs = 1,
               .columns = columns,
               .token_rows = false,
-              .panels = fp8 ? 1 : (columns <= 32 ? 4 : 2),
+              .panels = operand_bytes(form.type),
               .cluster = sizes.tokens > columns ? 2 : 1,
               .blocks_per_sm = 1};
   if (columns >= 64) {
@@ -27,7 +26,7 @@ Proposal propose_sparse_hopper(const Form& form, const Sizes& sizes, const Devic
 
 Proposal propose_sparse_portable(const Form& form, const Sizes& sizes, const DeviceLimits& limits) {
   Proposal proposal = propose_packed_portable(form, sizes, limits);
-  proposal.shape.panels = operand_bytes(form.type);  // A step is one record.
+  proposal.shape.panels = operand_bytes(form.type);
   return proposal;
 }
 

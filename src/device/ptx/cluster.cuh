@@ -1,7 +1,8 @@
 // Clusters (sm_90): adjacent blocks that run at once and can reach each other's shared memory.
 //
 // A block's rank is its index modulo the cluster's size. It must initialise its barriers before
-// another touches them, and must not end while another still may.
+// another touches them, and must not end while another still may. Its shared addresses have
+// its rank in bits 24 and up, which spill into the leading offset of a descriptor unless cleared.
 #pragma once
 
 #include "device/ptx/memory.cuh"

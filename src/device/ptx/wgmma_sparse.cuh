@@ -1,4 +1,7 @@
 // wgmma with a 2:4 sparse A. The rules of wgmma.cuh apply, and mma.cuh describes the operands.
+//
+// ptxas 13.0 reuses the register of the positions if a product is still running when its loop turns
+// round. So end sparse products with `wgmma_wait<0>`, in the iteration that starts them.
 #pragma once
 
 #include "device/ptx/wgmma.cuh"

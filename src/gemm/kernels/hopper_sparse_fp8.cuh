@@ -57,11 +57,12 @@ struct SparseFp8Weights : RecordWeights {
   static PW_INLINE void start_step(float (&sums)[kColumns / 2], Stage stage, int row,
                                    const Positions& positions, bool accumulate) {
     constexpr u64 kStrideOfEightRows = u64{128 / 16} << 32;
+    const u32 start = (record(stage, row, 0) >> 4) & 0x3FFF;  // Without the rank in the cluster.
     PW_UNROLL
     for (int i = 0; i < 2 * kRecords; ++i) {
       const int offset = (i / 2 * kRecordBytes) + fp8_survivor_byte(0, 32 * (i % 2));
       const u32 constant = (offset >> 4) + ((kSurvivorColumnBytes >> 4) << 16);
-      ptx::wgmma_sparse_e4m3(sums, kStrideOfEightRows | ((record(stage, row, 0) >> 4) + constant),
+      ptx::wgmma_sparse_e4m3(sums, kStrideOfEightRows | (start + constant),
                              stage.tokens().descriptor(2 * i), positions[i], accumulate || i > 0);
     }
   }

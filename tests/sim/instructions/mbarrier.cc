@@ -33,7 +33,7 @@ std::string describe(const Mbarrier& barrier) {
 int find_mbarrier(Block& block, u32 address) {
   Handle handle{};
   std::memcpy(&handle, block.shared.at(address, sizeof(Handle), sizeof(Handle)), sizeof(Handle));
-  const u32 offset = address - SharedMemory::kBase;
+  const i64 offset = SharedMemory::offset_of(address);
   if (handle.tag != kTag || static_cast<u32>(handle.index) >= block.mbarriers.size() ||
       block.mbarriers[handle.index].offset != offset) {
     fail("the mbarrier at shared offset ", offset, " is not initialised, or was overwritten");
@@ -60,7 +60,7 @@ void mbarrier_init(u32 barrier, int arrivals, Site site) {
     fail("the count is ", arrivals, "; it must be 1 to ", kMaxCount);
   const Handle handle{static_cast<int>(block.mbarriers.size()), kTag};
   std::memcpy(block.shared.at(barrier, sizeof(Handle), sizeof(Handle)), &handle, sizeof(Handle));
-  block.mbarriers.push_back({.offset = barrier - SharedMemory::kBase,
+  block.mbarriers.push_back({.offset = SharedMemory::offset_of(barrier),
                              .arrivals = arrivals,
                              .pending_arrivals = arrivals});
 }

@@ -10,7 +10,7 @@ namespace pagewarp::sim {
 struct Block;
 
 struct Mbarrier {
-  u32 offset = 0;  ///< In dynamic shared memory.
+  i64 offset = 0;  ///< In dynamic shared memory.
   int arrivals = 0;
   int pending_arrivals = 0;
   int pending_bytes = 0;  ///< Negative while bytes have landed that nobody has announced.

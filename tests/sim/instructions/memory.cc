@@ -3,7 +3,11 @@
 
 namespace pagewarp::sim {
 
-u32 shared_base() { return SharedMemory::kBase; }
+u32 shared_base() {
+  const Block& block = Block::current();
+  return SharedMemory::kBase +
+         (static_cast<u32>(block.index % block.launch.cluster) << SharedMemory::kRankShift);
+}
 
 const void* load_shared(u32 address, int bytes, int alignment, Site site) {
   return Block::enter("load_shared", site).shared.at(address, bytes, alignment);

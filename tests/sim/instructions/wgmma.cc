@@ -250,6 +250,10 @@ void wgmma_wait(int pending_groups, Site site) {
   int covered = groups > 0 ? ends[groups - 1] : 0;
   block.scheduler.converge(covered, [](Lanes<int>) {});
 
+  if (pending_groups > 0 && !group.pending.empty() && member_of(block).issued > covered &&
+      group.pending.back().form.product == Product::kSparse) {
+    fail("it leaves a sparse product running, whose positions ptxas may overwrite");
+  }
   if (group.finished < covered && !group.eager) block.scheduler.linger();
   while (group.finished < covered) {
     const WgmmaProduct& oldest = group.pending.front();

@@ -7,7 +7,9 @@
 namespace pagewarp::sim {
 namespace {
 
-u32 chunk_of(u32 address) { return (address - SharedMemory::kBase) / kChunkBytes; }
+u32 chunk_of(u32 address) {
+  return static_cast<u32>(SharedMemory::offset_of(address)) / kChunkBytes;
+}
 
 }  // namespace
 
@@ -21,7 +23,7 @@ SharedMemory::SharedMemory(int bytes, int threads)
 }
 
 u8* SharedMemory::at(u32 address, int bytes, int alignment) {
-  const i64 offset = i64{address} - kBase;
+  const i64 offset = offset_of(address);
   if (offset < 0 || offset + bytes > bytes_) {
     fail("shared access out of bounds: ", bytes, " bytes at offset ", offset,
          ", and the block has ", bytes_);

@@ -26,6 +26,11 @@ class SharedMemory {
   /// The hardware keeps the first kilobyte for itself.
   static constexpr u32 kBase = 1024;
 
+  /// As on hardware, a block's addresses have its rank in its cluster from this bit on.
+  static constexpr int kRankShift = 24;
+
+  static constexpr i64 offset_of(u32 address) { return i64{address & ~(7U << kRankShift)} - kBase; }
+
   SharedMemory(int bytes, int threads);
 
   /// The bytes at an address. Throws Fault unless they are in bounds and aligned.

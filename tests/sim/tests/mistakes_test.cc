@@ -139,11 +139,12 @@ TEST(Mistakes, MisusedCluster) {
   expect(kNoClusterSync, "mbarrier_arrive_in .* is not initialised", greet_outcome);
   expect(kBlockLeavesEarly, "the block of rank [01] has ended", greet_outcome);
   expect(kRankPastCluster, "no rank 2 in a cluster of 2", greet_outcome);
-  expect(kNoGreeting, "deadlock.*lacks 32 of 32.*\nblock [0-9]+: deadlock", greet_outcome);
+  expect(kNoGreeting, "deadlock.*lacks 128 of 128.*\nblock [0-9]+: deadlock", greet_outcome);
 }
 
 TEST(Mistakes, BadSparsePositions) {
   expect(kPositionsDescend, "row 0, columns 8 to 11 are 0x1, which do not ascend", greet_outcome);
+  expect(kSparseLeftRunning, "leaves a sparse product running", greet_outcome);
 }
 
 TEST(Mistakes, RegistersOverBudget) {

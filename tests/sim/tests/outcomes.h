@@ -93,7 +93,7 @@ inline std::string pipeline_outcome(Mistake mistake,
 }
 
 inline std::string greet_outcome(Mistake mistake) {
-  KernelSource source{"greet", kMistakesProgram, 90, 90, 32, 8};
+  KernelSource source{"greet", kMistakesProgram, 90, 90, 128, 128};
   source.cluster = 2;
   return outcome(load(source), {.mistake = mistake}, Words(kBlocks, float_bits(16)));
 }

@@ -10,6 +10,7 @@
 #include "device/ptx/thread.cuh"
 #include "device/ptx/tma.cuh"
 #include "device/ptx/wgmma.cuh"
+#include "device/ptx/wgmma_sparse.cuh"
 #include "kernels/mistakes.h"
 
 namespace pagewarp::test {
@@ -181,17 +182,23 @@ PW_KERNEL(relay, kRelayThreads, 1, MistakeArgs) {
 }
 
 /// Each block of a pair arrives at the other's barrier, and then writes a sparse product of ones.
-PW_KERNEL(greet, 32, 1, MistakeArgs) {
+PW_KERNEL(greet, 128, 1, MistakeArgs) {
   constexpr u32 kOnes[4] = {0x3C003C00, 0x3C003C00, 0x3C003C00, 0x3C003C00};
   const int other = (ptx::block_index() + 1) % 2;
-  if (ptx::thread_index() == 0) ptx::mbarrier_init(ptx::shared_base(), 32);
+  if (ptx::thread_index() == 0) ptx::mbarrier_init(ptx::shared_base(), 128);
   args.makes(kNoClusterSync) ? ptx::sync_block() : ptx::sync_cluster();
   ptx::wait_for_previous_kernel();
   if (!args.makes(kNoGreeting)) {
     ptx::mbarrier_arrive_in(args.pick(other, kRankPastCluster, 2), ptx::shared_base());
   }
   if (!args.makes(kBlockLeavesEarly)) ptx::mbarrier_wait(ptx::shared_base(), 0);
-  float d[4] = {};
+  float d[8] = {};
+  if (args.makes(kSparseLeftRunning)) {
+    ptx::wgmma_fence();
+    ptx::wgmma_sparse<Element::kF16, 0>(d, kOnes, ptx::shared_base() >> 4 & 0x3FFF, kOnes[0], true);
+    ptx::wgmma_commit();
+    ptx::wgmma_wait<1>();
+  }
   ptx::mma_sparse<Element::kF16, 0>(d, kOnes, kOnes,
                                     args.pick(0x44444444, kPositionsDescend, 0x44444144));
   ptx::store_global(args.out + ptx::block_index(), ptx::bits_of(d[0]));

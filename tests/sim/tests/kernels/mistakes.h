@@ -65,6 +65,7 @@ enum class Mistake : int {
   kRankPastCluster,
   kNoGreeting,
   kPositionsDescend,
+  kSparseLeftRunning,
 };
 
 inline constexpr int kReverseThreads = 128;
