@@ -11,9 +11,18 @@ import pytest
 import torch
 
 from pagewarp import bench
-from pagewarp.bench import _adapter, _runner
+from pagewarp.bench import _adapter, _operations, _plot, _runner
 from pagewarp.bench._attention import AttentionWorkload
-from pagewarp.bench._cases import ADAPTER, FP8, OPTIONS, AttentionCase, select_cases
+from pagewarp.bench._cases import (
+    ADAPTER,
+    CASES,
+    FP8,
+    OPTIONS,
+    AttentionCase,
+    CalibrationCase,
+    CostCase,
+    select_cases,
+)
 from pagewarp.bench._checks import WrongResultError
 from pagewarp.bench._deepseek_cases import DEEPSEEK, IndexerCase, MlaCase
 
@@ -126,11 +135,28 @@ def shrunk_deepseek(case):
 
 @pytest.mark.parametrize("case", DEEPSEEK, ids=lambda case: case.name)
 def test_deepseek_cases_check_the_calls_that_they_time(case):
-    work = _runner.deepseek_workload(shrunk_deepseek(case), "cpu")
+    work = _operations.workload_of(shrunk_deepseek(case), "cpu")
     candidate = work.scheduler() if getattr(case, "schedule", False) else work.candidate()
     assert candidate.check(lambda: candidate.call(0)) < 0.005
     with pytest.raises(WrongResultError):
         candidate.check(lambda: None)
+
+
+def test_every_case_has_a_name_of_its_own_a_workload_and_room_in_the_plot():
+    assert len({case.name for case in CASES}) == len(CASES) <= _plot.MAX_CASES
+    kinds = {type(case) for case in CASES} - {AttentionCase, CalibrationCase, CostCase}
+    assert kinds == set(_operations.WORKLOADS)
+
+
+def test_case_whose_inputs_cannot_be_built_is_a_failed_row(monkeypatch):
+    def refuse(*_):
+        raise ValueError("no inputs")
+
+    [case] = select_cases(["silu-mul-16"])
+    monkeypatch.setitem(_operations.WORKLOADS, type(case), refuse)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "card")
+    [row] = _runner.run_case(case, with_peers=False)
+    assert "no inputs" in row.failure
 
 
 def test_demo_checks_its_result():

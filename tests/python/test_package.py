@@ -16,6 +16,7 @@ import pytest
 import torch
 
 import pagewarp
+from pagewarp import flashinfer
 from pagewarp._compile import attention_kernels
 
 ROOT = Path(__file__).parents[2]
@@ -46,12 +47,15 @@ def test_public_names():
         "ItemMask",
         "MlaCache",
         "MlaPlan",
+        "PackedWeights",
         "PageLists",
         "PagedIndexerKeys",
         "Positions",
         "RaggedIndexerKeys",
         "RaggedKV",
         "Rope",
+        "RopeCache",
+        "RopeRamp",
         "Status",
         "TreeMask",
         "Variant",
@@ -60,9 +64,13 @@ def test_public_names():
         "append_indexer",
         "append_kv",
         "append_mla",
+        "apply_rope",
         "attention",
         "attention_workspace_size",
         "cascade_workspace_size",
+        "filter_scores",
+        "gated_activation",
+        "gemm_workspace_bytes",
         "indexer_logits",
         "indexer_schedule",
         "indexer_schedule_rows",
@@ -70,11 +78,43 @@ def test_public_names():
         "indexer_select_workspace_size",
         "merge_states",
         "mla_workspace_size",
+        "norm",
+        "pack_sparse_fp8",
+        "pack_sparse_int4",
+        "pack_weights",
+        "packed_gemm",
+        "quantize",
+        "sample",
+        "sampling_workspace_bytes",
+        "scaled_gemm",
         "sparse_mla",
         "sparse_mla_workspace_size",
         "top_k",
+        "verify_drafts",
     ]
     assert (Path(pagewarp.__file__).parent / "py.typed").is_file()
+
+
+@pytest.mark.parametrize("name", ["activation", "norm", "rope", "sampling"])
+def test_adapter_has_at_its_top_level_what_flashinfer_has_there(name):
+    only_in_modules = {
+        "mla_rope_quantize_fp8",
+        "rope_quantize_fp8",
+        "top_k_renorm_prob",
+        "top_p_renorm_prob",
+    }
+    module = getattr(flashinfer, name)
+    exported = set(module.__all__) & set(flashinfer.__all__)
+    assert exported == set(module.__all__) - only_in_modules
+    assert all(getattr(flashinfer, each) is getattr(module, each) for each in exported)
+
+
+def test_one_header_includes_every_other():
+    folder = ROOT / "include" / "pagewarp"
+    included = re.findall(
+        r'#include "pagewarp/(.+)"', "".join(map(Path.read_text, folder.iterdir()))
+    )
+    assert set(included) == {header.name for header in folder.iterdir()} - {"pagewarp.h"}
 
 
 def test_one_version_everywhere():

@@ -6,7 +6,12 @@ from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 from pagewarp.bench._deepseek_cases import DEEPSEEK, DeepSeekCase
+from pagewarp.bench._gemm_cases import GEMM_CASES, GemmCase
+from pagewarp.bench._layer_cases import LAYERS, LayerCase, RopeCase
+from pagewarp.bench._packed_cases import PACKED_CASES, PackedCase
 from pagewarp.bench._requests import Requests
+from pagewarp.bench._sampling_cases import SAMPLING, SamplingCase
+from pagewarp.bench._sparse_cases import SPARSE_CASES, SparseCase
 
 _E4M3 = "float8_e4m3fn"
 
@@ -110,7 +115,9 @@ class CostCase:
     batch: AttentionCase
 
 
-Case = AttentionCase | CalibrationCase | CostCase | DeepSeekCase
+ProductCase = GemmCase | PackedCase | SparseCase
+OperationCase = DeepSeekCase | SamplingCase | LayerCase | RopeCase | ProductCase
+Case = AttentionCase | CalibrationCase | CostCase | OperationCase
 
 
 def _times(count: int, queries: int, keys: int) -> Requests:
@@ -228,6 +235,11 @@ CASES: list[Case] = [
     *FP8,
     *OPTIONS,
     *DEEPSEEK,
+    *SAMPLING,
+    *LAYERS,
+    *GEMM_CASES,
+    *PACKED_CASES,
+    *SPARSE_CASES,
     *COSTS,
     *ADAPTER,
 ]

@@ -7,7 +7,7 @@ from typing import Any
 from pagewarp.bench._report import OURS, Measurement, Result
 
 SUFFIXES = (".png", ".svg", ".pdf")
-MAX_CASES = 100
+MAX_CASES = 150
 _READ, _GEMM = "calibration-read", "calibration-gemm"
 _OUR_COLOUR = "#0072b2"
 _PEER_COLOURS = ("#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#999999", "#f0e442")

@@ -18,13 +18,11 @@ from pagewarp.bench._cases import (
     CostCase,
     needs_gpu,
 )
-from pagewarp.bench._deepseek_cases import DeepSeekCase, IndexerCase, MlaCase, TopKCase
-from pagewarp.bench._indexer import IndexerWorkload
-from pagewarp.bench._mla import MlaWorkload
+from pagewarp.bench._deepseek_cases import IndexerCase
+from pagewarp.bench._operations import workload_of
 from pagewarp.bench._peers import attention_peers, dense_sdpa
 from pagewarp.bench._report import OURS, Measurement, Result, describe
 from pagewarp.bench._timing import GraphTimer
-from pagewarp.bench._top_k import TopKWorkload
 from pagewarp.bench._workload import Candidate, Workload
 
 Jobs = dict[str, Callable[[], Measurement]]  # By implementation.
@@ -72,7 +70,7 @@ def run_case(case: Case, *, with_peers: bool) -> Iterator[Result]:
     device = device_name("cuda" if needs_gpu(case) else "cpu")
     try:
         jobs = _jobs(case, with_peers=with_peers)
-    except RuntimeError as error:  # No memory for the inputs, or an earlier case broke the device.
+    except Exception as error:  # Such as no memory for the inputs, or a broken device.
         yield Result(case.name, OURS, device, failure=describe(error))
         return
     for impl, measure in jobs.items():
@@ -81,14 +79,6 @@ def run_case(case: Case, *, with_peers: bool) -> Iterator[Result]:
         except Exception as error:
             result = Result(case.name, impl, device, failure=describe(error))
         yield result
-
-
-def deepseek_workload(case: DeepSeekCase, device: str) -> Workload:
-    if isinstance(case, MlaCase):
-        return MlaWorkload(case, device)
-    if isinstance(case, IndexerCase):
-        return IndexerWorkload(case.shape, device)
-    return TopKWorkload(case.rows, case.columns, case.k, case.dtype, device)
 
 
 def _jobs(case: Case, *, with_peers: bool) -> Jobs:
@@ -100,9 +90,6 @@ def _jobs(case: Case, *, with_peers: bool) -> Jobs:
             return {impl: partial(_on_gpu, work, set_up) for impl, set_up in set_ups.items()}
         case IndexerCase(schedule=True):
             return {OURS: partial(_costs.indexer_schedule_gpu, case.shape)}
-        case MlaCase() | IndexerCase() | TopKCase():
-            own = deepseek_workload(case, "cuda")
-            return {OURS: partial(_on_gpu, own, own.candidate)}
         case CalibrationCase():
             card = ReadWorkload() if case.kind == "read" else GemmWorkload()
             return {"torch": partial(_on_gpu, card, card.candidate)}
@@ -115,8 +102,11 @@ def _jobs(case: Case, *, with_peers: bool) -> Jobs:
             }
         case CostCase(kind="adapter-run-host" | "adapter-plan-host" | "adapter-gpu"):
             return _adapter.jobs(case)
-        case _:
+        case CostCase():
             return {OURS: partial(_GPU_COSTS[case.kind], case)}
+        case _:
+            own = workload_of(case, "cuda")
+            return {OURS: partial(_on_gpu, own, own.candidate)}
 
 
 def _on_gpu(work: Workload, set_up: Callable[[], Candidate]) -> Measurement:

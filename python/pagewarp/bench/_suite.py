@@ -11,11 +11,14 @@ from pagewarp.bench import _replay, _routines, _runner
 from pagewarp.bench._cases import AttentionCase, Case, needs_gpu
 from pagewarp.bench._deepseek_cases import IndexerCase
 from pagewarp.bench._flags import Routine
+from pagewarp.bench._gemm_cases import GemmCase
 from pagewarp.bench._report import Result
+from pagewarp.bench._sparse_cases import SparseCase
 
 Item = Case | Routine | Call
 
 _FIRST_FP8_CAPABILITY = (8, 9)
+_EIGHT_BITS = {"float8_e4m3fn", "float8_e5m2", "int8"}
 
 
 def runnable(items: Sequence[Item]) -> Sequence[Item]:
@@ -44,10 +47,10 @@ def run(items: Sequence[Item], *, with_peers: bool, calibrate: bool) -> Iterator
 
 
 def fp8_cases(items: Sequence[Item]) -> set[str]:
-    """The names of those whose products the GPU could do in FP8."""
+    """The names of those whose products the GPU could do in 8 bits."""
     if not torch.cuda.is_available() or torch.cuda.get_device_capability() < _FIRST_FP8_CAPABILITY:
         return set()
-    return {_name_of(item) for item in items if all("float8" in name for name in _dtypes_of(item))}
+    return {_name_of(item) for item in items if set(_dtypes_of(item)) <= _EIGHT_BITS}
 
 
 def _dtypes_of(item: Item) -> tuple[str, str]:
@@ -58,6 +61,8 @@ def _dtypes_of(item: Item) -> tuple[str, str]:
     if isinstance(item, Call):
         spec = item.fields.get("spec", {})
         return spec.get("dtype", ""), spec.get("kv_dtype", "")
+    if isinstance(item, GemmCase | SparseCase):
+        return item.dtype, item.dtype
     case = item.case if isinstance(item, Routine) else item
     return (
         (case.dtype, case.kv_dtype or case.dtype) if isinstance(case, AttentionCase) else ("", "")
