@@ -1,12 +1,10 @@
 // pagewarp/layers.h through the FFI. python/pagewarp/_layers.py passes the same arguments.
 #include "pagewarp/layers.h"
 
-#include <algorithm>
-#include <initializer_list>
 #include <string>
-#include <string_view>
 #include <vector>
 
+#include "choice.h"
 #include "core/element.h"
 #include "device/span.h"
 #include "export.h"
@@ -16,20 +14,6 @@
 
 namespace pagewarp::bindings {
 namespace {
-
-/// `names` are in the order of the enumerators.
-template <class Enum>
-Enum read_choice(Arguments& in, const char* name, std::initializer_list<std::string_view> names) {
-  const ffi::String text = in.text(name);
-  const auto* found = std::ranges::find(names, std::string_view(text.data(), text.size()));
-  if (found != names.end()) return static_cast<Enum>(found - names.begin());
-  std::string listed;
-  for (const std::string_view& choice : names) {
-    if (!listed.empty()) listed += &choice + 1 == names.end() ? " or " : ", ";
-    listed.append("'").append(choice).append("'");
-  }
-  in.check().fail(std::string(name) + " is '" + std::string(text) + "'; it must be " + listed);
-}
 
 LayerOutput read_output(Arguments& in) {
   return {.values = in.tensor("out"),

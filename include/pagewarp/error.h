@@ -42,5 +42,7 @@ inline constexpr Status kStatusNotScheduled = 8;
 inline constexpr Status kStatusBadMask = 16;
 /// A position was outside a table of cosines and sines. The nearest row was used.
 inline constexpr Status kStatusBadPosition = 32;
+/// A token picked an id that names no expert. That pick was skipped.
+inline constexpr Status kStatusBadExpertId = 64;
 
 }  // namespace pagewarp

@@ -10,6 +10,7 @@
 #include "pagewarp/layers.h"
 #include "pagewarp/merge.h"
 #include "pagewarp/mla.h"
+#include "pagewarp/moe.h"
 #include "pagewarp/packed.h"
 #include "pagewarp/rope.h"
 #include "pagewarp/runtime.h"

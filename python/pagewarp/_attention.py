@@ -67,6 +67,8 @@ class Status(enum.IntFlag):
     """A mask, or a tensor of positions, was too small for a request. It was read as empty."""
     BAD_POSITION = 32
     """A position was outside a table of cosines and sines. The nearest row was used."""
+    BAD_EXPERT_ID = 64
+    """A token picked an id that names no expert. That pick was skipped."""
 
 
 class WorkspaceSize(NamedTuple):
