@@ -1,4 +1,6 @@
 // The shapes of kInt4 and kInt8.
+#include <algorithm>
+#include <array>
 #include <bit>
 
 #include "gemm/kernels/packed_layout.h"
@@ -12,28 +14,60 @@ int columns_for(const Form& form, const Sizes& sizes, int widest) {
   return static_cast<int>(std::bit_ceil(static_cast<u32>(clamp(tokens, 16, widest))));
 }
 
-bool fills_gpu(const Shape& shape, const Sizes& sizes, const DeviceLimits& limits) {
-  const i64 tiles = i64{ceil_div(sizes.tokens, shape.tile_tokens())} *
-                    ceil_div(sizes.channels, shape.tile_channels());
-  return 3 * tiles >= i64{2} * limits.sms;
+constexpr Shape hopper_shape(int warpgroups, int slabs, int columns) {
+  return {.warpgroups = warpgroups,
+          .slabs = slabs,
+          .columns = columns,
+          .token_rows = false,
+          .panels = 2,
+          .cluster = 1,
+          .blocks_per_sm = 1};
+}
+
+/// A shape for many tokens, and the nanoseconds that an H100 takes over one of its steps.
+struct Timed {
+  Shape shape;
+  int step_ns;
+};
+
+constexpr std::array kWideShapes{
+    Timed{hopper_shape(2, 2, 128), 1310}, Timed{hopper_shape(2, 1, 128), 700},
+    Timed{hopper_shape(2, 2, 96), 1130}, Timed{hopper_shape(2, 1, 192), 1020}};
+constexpr int kSplitBytesPerNs = 2000;  ///< Of partial sums, written and read back.
+constexpr int kClusterTokens = 1024;    ///< Past this, sharing the tokens' loads pays.
+
+i64 estimated_ns(const Timed& timed, const Form& form, const Sizes& sizes,
+                 const DeviceLimits& limits) {
+  const int splits = splits_to_fill(form, timed.shape, sizes, limits);
+  const i64 tiles = i64{ceil_div(sizes.tokens, timed.shape.tile_tokens())} *
+                    ceil_div(sizes.channels, timed.shape.tile_channels());
+  const i64 waves = ceil_div<i64>(tiles * splits, limits.sms);
+  const i64 partial_bytes = splits == 1 ? 0 : i64{4} * splits * sizes.tokens * sizes.channels;
+  return (waves * ceil_div(sizes.depth, kRecordDepth * splits) * timed.step_ns) +
+         (partial_bytes / kSplitBytesPerNs);
+}
+
+Shape wide_shape(const Form& form, const Sizes& sizes, const DeviceLimits& limits) {
+  const auto* best = std::ranges::min_element(kWideShapes, {}, [&](const Timed& timed) {
+    return estimated_ns(timed, form, sizes, limits);
+  });
+  Shape shape = best->shape;
+  if (best == kWideShapes.begin() && sizes.tokens > kClusterTokens) shape.cluster = 2;
+  return shape;
 }
 
 }  // namespace
 
 Proposal propose_packed_hopper(const Form& form, const Sizes& sizes, const DeviceLimits& limits) {
-  Shape shape{.warpgroups = 4,
-              .slabs = 1,
-              .columns = columns_for(form, sizes, 128),
-              .token_rows = false,
-              .panels = 2,
-              .cluster = 1,
-              .blocks_per_sm = 1};
-  if (shape.columns <= 32 && form.weights == Weights::kInt4) shape.panels = 4;
-  if (shape.columns == 128) {
+  const int columns = columns_for(form, sizes, 128);
+  Shape shape = hopper_shape(4, 1, columns);
+  if (columns == 128) {
+    shape = form.grouped ? hopper_shape(2, 2, columns) : wide_shape(form, sizes, limits);
+  } else if (columns <= 32 && !form.grouped) {
     shape.warpgroups = 2;
-    shape.slabs = 2;
-    if (!form.grouped && !fills_gpu(shape, sizes, limits)) shape.slabs = 1;
-    if (!form.grouped && sizes.tokens > shape.columns) shape.cluster = 2;
+    shape.blocks_per_sm = 2;
+    // More loads in flight only queue.
+    if (form.weights == Weights::kInt4 && columns == 16) shape.stages = 5;
   }
   return {shape, splits_to_fill(form, shape, sizes, limits)};
 }

@@ -140,6 +140,24 @@ def test_sizes_that_fit_no_tile(target, tokens):
 
 
 @pytest.mark.only("gpu")
+@pytest.mark.parametrize("bits", [4, 8])
+def test_every_range_of_tokens(target, bits):
+    layer = random_layer(28680, 136, bits=bits, group_size=32, zeros=True)
+    for tokens in (9, 30, 60, 90, 120, 190, 1100):
+        check(target, layer, tokens)
+
+
+@pytest.mark.only("sim")
+@pytest.mark.kernel_sets("hopper")
+@pytest.mark.parametrize(
+    "shape", ["slabs=2,columns=96", "slabs=1,columns=192", "slabs=2,columns=128,cluster=2"]
+)
+def test_the_tiles_of_large_products(target, monkeypatch, shape):
+    monkeypatch.setenv("PAGEWARP_TUNE", "gemm." + shape.replace(",", ",gemm."))
+    check(target, random_layer(264, 328), 200)
+
+
+@pytest.mark.only("gpu")
 def test_split_sums_repeat_bit_for_bit(target):
     weights, a = random_layer(512, 8192).pack().to(target.device), normal(16, 8192, dtype=BF16)
     first, *others = (packed_gemm(a.to(target.device), weights) for _ in range(20))
