@@ -31,6 +31,7 @@ from pagewarp._layers import gated_activation, norm, quantize
 from pagewarp._merge import merge_states
 from pagewarp._mla import MlaPlan, mla_workspace_size, sparse_mla, sparse_mla_workspace_size
 from pagewarp._mla_cache import MlaCache
+from pagewarp._moe import expert_layer, expert_workspace_bytes, route_tokens
 from pagewarp._options import BlockMask, CustomMask, ItemMask, Positions, Rope, TreeMask
 from pagewarp._packed import PackedWeights, pack_weights, packed_gemm
 from pagewarp._rope import RopeCache, RopeRamp, apply_rope
@@ -71,6 +72,8 @@ __all__ = [
     "attention",
     "attention_workspace_size",
     "cascade_workspace_size",
+    "expert_layer",
+    "expert_workspace_bytes",
     "filter_scores",
     "gated_activation",
     "gemm_workspace_bytes",
@@ -87,6 +90,7 @@ __all__ = [
     "pack_weights",
     "packed_gemm",
     "quantize",
+    "route_tokens",
     "sample",
     "sampling_workspace_bytes",
     "scaled_gemm",

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pagewarp.bench._deepseek_cases import DEEPSEEK, DeepSeekCase
 from pagewarp.bench._gemm_cases import GEMM_CASES, GemmCase
 from pagewarp.bench._layer_cases import LAYERS, LayerCase, RopeCase
+from pagewarp.bench._moe_cases import MOE_CASES, MoeCase
 from pagewarp.bench._packed_cases import PACKED_CASES, PackedCase
 from pagewarp.bench._requests import Requests
 from pagewarp.bench._sampling_cases import SAMPLING, SamplingCase
@@ -115,7 +116,7 @@ class CostCase:
     batch: AttentionCase
 
 
-ProductCase = GemmCase | PackedCase | SparseCase
+ProductCase = GemmCase | PackedCase | SparseCase | MoeCase
 OperationCase = DeepSeekCase | SamplingCase | LayerCase | RopeCase | ProductCase
 Case = AttentionCase | CalibrationCase | CostCase | OperationCase
 
@@ -240,6 +241,7 @@ CASES: list[Case] = [
     *GEMM_CASES,
     *PACKED_CASES,
     *SPARSE_CASES,
+    *MOE_CASES,
     *COSTS,
     *ADAPTER,
 ]

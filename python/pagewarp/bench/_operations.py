@@ -11,6 +11,8 @@ from pagewarp.bench._indexer import IndexerWorkload
 from pagewarp.bench._layer_cases import LayerCase, RopeCase
 from pagewarp.bench._layers import LayerWorkload
 from pagewarp.bench._mla import MlaWorkload
+from pagewarp.bench._moe import MoeWorkload
+from pagewarp.bench._moe_cases import MoeCase
 from pagewarp.bench._packed import PackedWorkload
 from pagewarp.bench._packed_cases import PackedCase
 from pagewarp.bench._rope import RopeWorkload
@@ -33,6 +35,7 @@ WORKLOADS: dict[type, Callable[[Any, str], Workload]] = {
     GemmCase: GemmWorkload,
     PackedCase: PackedWorkload,
     SparseCase: SparseWorkload,
+    MoeCase: MoeWorkload,
 }
 
 

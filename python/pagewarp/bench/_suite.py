@@ -12,6 +12,7 @@ from pagewarp.bench._cases import AttentionCase, Case, needs_gpu
 from pagewarp.bench._deepseek_cases import IndexerCase
 from pagewarp.bench._flags import Routine
 from pagewarp.bench._gemm_cases import GemmCase
+from pagewarp.bench._moe_cases import MoeCase
 from pagewarp.bench._report import Result
 from pagewarp.bench._sparse_cases import SparseCase
 
@@ -54,8 +55,10 @@ def fp8_cases(items: Sequence[Item]) -> set[str]:
 
 
 def _dtypes_of(item: Item) -> tuple[str, str]:
-    if isinstance(item, IndexerCase) or (
-        isinstance(item, Call) and "request_tokens" in item.fields
+    if (
+        isinstance(item, IndexerCase)
+        or (isinstance(item, MoeCase) and item.kind == "fp8block")
+        or (isinstance(item, Call) and "request_tokens" in item.fields)
     ):
         return "float8_e4m3fn", "float8_e4m3fn"
     if isinstance(item, Call):
