@@ -14,10 +14,19 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "python")
 import test_append_indexer
 import test_append_mla
 import test_cascade
+import test_expert_layer
+import test_gemm
 import test_indexer
 import test_indexer_select
 import test_kv_cache
+import test_layers
 import test_merge
+import test_packed_gemm
+import test_rope
+import test_routing
+import test_sampling
+import test_sampling_drafts
+import test_sparse_gemm
 import test_top_k
 from harness import variants
 from harness.batch import Batch, Case
@@ -112,6 +121,44 @@ def check_deepseek_appends(target: DriverTarget) -> None:
         test_append_indexer.test_random_cases(target, seed)
 
 
+def check_sampling(target: DriverTarget) -> None:
+    test_sampling.test_every_mix_of_filters(target, "logits", test_sampling.BF16, 4099, False)
+    test_sampling.test_few_rows_share_that_pass_between_blocks(target)
+    test_sampling_drafts.test_chains_of_any_length(target, 32)
+    test_sampling_drafts.test_a_token_outside_the_vocabulary_ends_the_chain(target)
+
+
+def check_layers(target: DriverTarget) -> None:
+    test_layers.test_add_and_rmsnorm_in_place(target, 4096)
+    for seed in range(4):
+        test_layers.test_random_calls(target, seed)
+        test_rope.test_random_calls(target, seed)
+    test_rope.test_a_wild_indptr_stays_in_bounds(target)
+    e5m2 = test_rope.E5M2
+    test_rope.test_appending_gives_the_bytes_of_append_kv(
+        target, e5m2, "computed", "HND", (72, 20, 8)
+    )
+
+
+def check_products(target: DriverTarget) -> None:
+    """With few tokens the depth is split, which runs the kernel that adds the splits."""
+    for kind in test_gemm.KINDS:
+        test_gemm.test_few_tokens(target, kind, 16, 264, 2192)
+        test_gemm.test_many_tokens(target, kind)
+    for tokens in (1, 130):
+        test_packed_gemm.test_partial_tiles_and_steps(target, tokens)
+        for kind in ("fp8", "int4"):
+            test_sparse_gemm.test_partial_tiles_and_steps(target, kind, tokens)
+    test_packed_gemm.test_a_damaged_order_reads_zeros(target)
+
+
+def check_experts(target: DriverTarget) -> None:
+    test_routing.test_ties_go_to_the_lower_group_and_id(target)
+    for kind in test_expert_layer.KINDS:
+        test_expert_layer.test_each_kind_of_weights(target, kind)
+    test_expert_layer.test_bad_ids_are_skipped_and_flagged(target, WILD_ID)
+
+
 OPERATIONS = {
     "merge": check_merge,
     "cascade": check_cascade,
@@ -121,6 +168,10 @@ OPERATIONS = {
     "indexer": check_indexer,
     "top-k": check_top_k,
     "DeepSeek's appends": check_deepseek_appends,
+    "sampling": check_sampling,
+    "layers": check_layers,
+    "products": check_products,
+    "experts": check_experts,
 }
 
 

@@ -14,6 +14,9 @@ from concurrent.futures import ThreadPoolExecutor
 from fnmatch import fnmatch
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests" / "python"))
+
+from harness.kernel_samples import one_of_each_file
 from tqdm import tqdm
 
 from pagewarp import Variant, _compile
@@ -55,7 +58,7 @@ def host_commands(build: Path) -> Commands:
 
 
 def sample_kernels() -> dict[str, _compile.Kernel]:
-    """Every family of kernels, by name. Together the configs take the branches of each."""
+    """Every family of kernels, by name. Attention's configs together take its branches."""
     spec = {"query_heads": 8, "kv_heads": 2, "head_dim": 128, "max_query_tokens": 512}
     plain = spec | {"dtype": "bfloat16"}
     everything = plain | {"features": _compile.FEATURES, "variant": EVERY_HOOK}
@@ -91,7 +94,9 @@ def sample_kernels() -> dict[str, _compile.Kernel]:
         for group, kernels in groups.items()
         for index, kernel in enumerate(kernels)
     }
-    return dict(distinct.values())
+    # A file that both kernel sets share is linted once.
+    files = one_of_each_file(80) | one_of_each_file(90)
+    return dict(distinct.values()) | files
 
 
 def kernel_commands(build: Path) -> Commands:

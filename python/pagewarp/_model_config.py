@@ -18,7 +18,7 @@ _COMMENT_LINE = re.compile(r"^[ \t]*(?:#|//).*", re.MULTILINE)  # No JSON string
 _QUERY_HEADS = ("num_attention_heads", "n_head", "n_heads")
 _KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "multi_query_group_num")
 _HEAD_DIM = ("qk_head_dim", "head_dim", "kv_channels")
-_HIDDEN_SIZE = ("hidden_size", "n_embd", "d_model")
+HIDDEN_SIZE = ("hidden_size", "n_embd", "d_model")
 
 
 class Model(NamedTuple):
@@ -30,6 +30,8 @@ class Model(NamedTuple):
     features: tuple[str, ...] = ()
     operations: tuple[str, ...] = ("attention",)
     indexer_heads: int | None = None
+    config: dict[str, Any] | None = None
+    """All the language model's settings, for the operations other than attention."""
 
 
 def read_model(path: Path) -> Model:
@@ -61,17 +63,18 @@ def _model_of(outer: object) -> Model:
         raise ValueError("it must hold a JSON object")
     nested = outer.get("text_config")
     config = nested if isinstance(nested, dict) else outer
-    query_heads = _required_count(config, _QUERY_HEADS)
+    query_heads = required_count(config, _QUERY_HEADS)
     dtypes = (source.get(key) for source in (config, outer) for key in ("dtype", "torch_dtype"))
     return Model(
         query_heads=query_heads,
         kv_heads=_kv_heads(config, query_heads),
         head_dim=_head_dim(config, query_heads),
-        value_dim=_count(config, ("v_head_dim",)),
+        value_dim=count(config, ("v_head_dim",)),
         dtype=next((dtype for dtype in dtypes if isinstance(dtype, str)), None),
         features=_features(config),
         operations=_operations(config),
-        indexer_heads=_count(config, ("index_n_heads",)),
+        indexer_heads=count(config, ("index_n_heads",)),
+        config={"quantization_config": outer.get("quantization_config")} | config,
     )
 
 
@@ -80,15 +83,15 @@ def _kv_heads(config: dict[str, Any], query_heads: int) -> int:
         return query_heads
     if config.get("multi_query") and not config.get("new_decoder_architecture"):
         return 1
-    return _count(config, _KV_HEADS) or query_heads
+    return count(config, _KV_HEADS) or query_heads
 
 
 def _head_dim(config: dict[str, Any], query_heads: int) -> int:
     # In a model with a latent cache, `head_dim` may be only the rotated part.
     if config.get("kv_lora_rank") or config.get("qk_nope_head_dim"):
         parts = ("qk_nope_head_dim", "qk_rope_head_dim")
-        return sum(_required_count(config, (part,)) for part in parts)
-    return _count(config, _HEAD_DIM) or _required_count(config, _HIDDEN_SIZE) // query_heads
+        return sum(required_count(config, (part,)) for part in parts)
+    return count(config, _HEAD_DIM) or required_count(config, HIDDEN_SIZE) // query_heads
 
 
 def _operations(config: dict[str, Any]) -> tuple[str, ...]:
@@ -115,7 +118,7 @@ def _features(config: dict[str, Any]) -> tuple[str, ...]:
     return tuple(name for name, value in used.items() if value)
 
 
-def _count(config: dict[str, Any], keys: tuple[str, ...]) -> int | None:
+def count(config: dict[str, Any], keys: tuple[str, ...]) -> int | None:
     for key in keys:
         value = config.get(key)
         if value is None:
@@ -126,8 +129,8 @@ def _count(config: dict[str, Any], keys: tuple[str, ...]) -> int | None:
     return None
 
 
-def _required_count(config: dict[str, Any], keys: tuple[str, ...]) -> int:
-    value = _count(config, keys)
+def required_count(config: dict[str, Any], keys: tuple[str, ...]) -> int:
+    value = count(config, keys)
     if value is None:
         raise ValueError(f"{keys[0]} is missing")
     return value

@@ -6,13 +6,14 @@ import argparse
 import itertools
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import NamedTuple
 
-from pagewarp import _deepseek_kernels, _native, _trace
+from pagewarp import _deepseek_kernels, _model_layers, _native, _trace
 from pagewarp._compile import FEATURES, Kernel
 from pagewarp._model_config import Model, read_model, shard
 from pagewarp._operation_kernels import OPERATIONS
@@ -87,8 +88,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--operation",
         action="append",
-        choices=(*OPERATIONS, *_deepseek_kernels.OPERATIONS),
-        help="repeatable (default: attention, and those that a DeepSeek --config needs)",
+        choices=(*OPERATIONS, *_deepseek_kernels.OPERATIONS, *_model_layers.OPERATIONS),
+        help="repeatable (default: attention, and those that --config needs)",
     )
     add("--batch-invariant", action="store_true", help="compile for batch-invariant plans")
     add(
@@ -114,6 +115,9 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _for_model(args: argparse.Namespace, archs: Sequence[int]) -> tuple[str, list[Kernel]]:
+    for name in args.operation or ():
+        if name in _model_layers.OPERATIONS and not args.config:
+            raise ValueError(f"--operation {name} needs --config")
     needs_heads = not args.operation or any(name in OPERATIONS for name in args.operation)
     model = (
         shard(_model_of(args), args.tensor_parallel_size or 1)
@@ -131,6 +135,10 @@ def _for_model(args: argparse.Namespace, archs: Sequence[int]) -> tuple[str, lis
     )
     kernels = _kernels_of(model, choices, args.batch_invariant) if model else []
     kernels += _deepseek_kernels_of(model.indexer_heads if model else None, choices)
+    if model:
+        layers = _layer_kernels_of(model, choices, args)
+        choices = choices._replace(operations=list(dict.fromkeys([*choices.operations, *layers])))
+        kernels += dict.fromkeys(itertools.chain(*layers.values()))
     if not kernels:
         raise ValueError(
             "MLA has no kernel for these types; --kv-dtype must be --dtype or float8_e4m3fn"
@@ -256,6 +264,27 @@ def _deepseek_kernels_of(indexer_heads: int | None, choices: _Choices) -> list[K
         for kernel in operations[name](arch, _deepseek_kernels.Serving(dtype, kv_dtype, heads))
     )
     return list(dict.fromkeys(kernels))
+
+
+def _layer_kernels_of(
+    model: Model, choices: _Choices, args: argparse.Namespace
+) -> dict[str, list[Kernel]]:
+    """By operation. One that the library cannot serve is an error only if a flag named it."""
+    dtypes = [dtype for dtype in choices.dtypes if dtype in _HALF_DTYPES] or _HALF_DTYPES
+    ranks = [_model_layers.Rank(model, args.tensor_parallel_size or 1, dtype) for dtype in dtypes]
+    kernels = {}
+    for name in args.operation or _model_layers.default_operations(model):
+        if (listed := _model_layers.OPERATIONS.get(name)) is None:
+            continue
+        try:
+            kernels[name] = [
+                k for arch in choices.archs for rank in ranks for k in listed(arch, rank)
+            ]
+        except ValueError as error:
+            if args.operation:
+                raise ValueError(f"--operation {name}: {error}") from None
+            print(f"pagewarp precompile: {name} left out: {error}", file=sys.stderr)
+    return kernels
 
 
 def _require_writable(directory: Path) -> None:

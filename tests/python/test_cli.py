@@ -11,6 +11,9 @@ import pagewarp
 from pagewarp import _cli, _precompile
 from pagewarp import _deepseek_kernels as deepseek
 from pagewarp._compile import attention_kernels
+from pagewarp._layer_kernels import layer_kernels, rope_kernels
+from pagewarp._product_kernels import Weights, expert_kernels, product_kernels, routing_kernels
+from pagewarp._sampling_kernels import score_kernels
 
 LLAMA = {
     "num_attention_heads": 32,
@@ -18,6 +21,7 @@ LLAMA = {
     "hidden_size": 4096,
     "torch_dtype": "bfloat16",
 }
+WHOLE_LLAMA = LLAMA | {"intermediate_size": 14336, "rms_norm_eps": 1e-5, "vocab_size": 128256}
 DEEPSEEK = LLAMA | {
     "head_dim": 64,
     "kv_lora_rank": 512,
@@ -179,6 +183,78 @@ def test_precompile_covers_a_deepseek_v32_model(command, config_file, requested)
     assert needed < set(requested)
     assert len(set(requested)) == len(requested)
     assert not set(deepseek.indexer_kernels(90, False, 32, 1)) & set(requested)
+
+
+def test_precompile_covers_the_other_layers_of_a_rank(command, config_file, requested):
+    flags = ("--tensor-parallel-size", 2, "--arch", 90)
+    status, out, err = command("precompile", "--config", config_file(WHOLE_LLAMA), *flags)
+    assert (status, err) == (0, "")
+    assert out.startswith("attention and layers and sampling, heads 16/4,")
+    assert set(requested) > {
+        *layer_kernels(90, "rms", "bfloat16", 4096, residual=True, weights=1),
+        *layer_kernels(90, "silu", "bfloat16", 7168),
+        *rope_kernels(90, "bfloat16", 128, cos_sin_dtype="float32", value_dim=128),
+        *score_kernels(90, "float32", "logits"),
+    }
+    assert len(set(requested)) == len(requested)
+
+
+def compressed(activations=None, **weights):
+    scheme = {"weights": weights, "input_activations": activations}
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": scheme}}
+
+
+@pytest.mark.parametrize(("quantization", "weights"), [
+    ({"quant_method": "fp8"}, Weights("fp8")),
+    ({"quant_method": "fp8", "weight_block_size": [128, 128]}, Weights("fp8block")),
+    ({"quant_method": "gptq", "bits": 8, "group_size": -1, "desc_act": True}, Weights("int8")),
+    ({"quant_method": "gptq", "bits": 4, "group_size": 96, "desc_act": True},
+     Weights("int4", 32, act_order=True)),
+    ({"quant_method": "awq", "bits": 4, "group_size": 64}, Weights("int4", 64, zero_points=True)),
+    (compressed({"num_bits": 8}, type="int", num_bits=8), Weights("w8a8")),
+    (compressed(type="int", num_bits=4, group_size=128), Weights("int4")),
+])  # fmt: skip
+def test_precompile_reads_the_format_of_the_weights(
+    command, config_file, requested, quantization, weights
+):
+    config = config_file({"text_config": WHOLE_LLAMA, "quantization_config": quantization})
+    assert command("precompile", "--config", config, "--arch", 90)[0] == 0
+    assert {k for k in requested if k.entry.startswith(("gemm_", "packed_"))} == {
+        kernel
+        for shape in ((6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336))
+        for kernel in product_kernels(90, weights, "bfloat16", *shape)
+    }
+
+
+def test_precompile_covers_experts(command, config_file, requested):
+    router = {"scoring_func": "sigmoid", "n_group": 8, "topk_method": "noaux_tc"}
+    config = config_file(
+        WHOLE_LLAMA | router | {"n_routed_experts": 256, "moe_intermediate_size": 768}
+    )
+    assert command("precompile", "--config", config, "--arch", 90)[0] == 0
+    assert set(requested) > {
+        *routing_kernels(90, "float32", 256, "sigmoid", 8, True),
+        *expert_kernels(90, Weights("plain"), "bfloat16", "silu", (256, 4096, 768)),
+    }
+
+
+@pytest.mark.parametrize(("operation", "settings", "text"), [
+    ("layers", {"hidden_act": "relu2"}, "hidden_act is 'relu2'"),
+    ("layers", {"partial_rotary_factor": "half"}, 'partial_rotary_factor is "half"'),
+    ("products", {"quantization_config": {"quant_method": "gptq", "bits": 3}}, "in 4 or 8 bits"),
+    ("products", {"quantization_config": compressed(type="float", num_bits=4)}, "config_groups"),
+    ("experts", {"num_experts": 8, "moe_intermediate_size": 12}, "a multiple of 8"),
+])  # fmt: skip
+def test_layers_with_no_kernel_are_an_error_only_if_named(
+    command, config_file, requested, operation, settings, text
+):
+    flags = ("precompile", "--config", config_file(WHOLE_LLAMA | settings))
+    status, out, err = command(*flags)
+    assert status == 0
+    assert operation not in out.partition(":")[0]
+    assert f"{operation} left out: " in err
+    assert_refused(command(*flags, "--operation", operation), 2, text)
+    assert_refused(command("precompile", "--operation", operation), 2, "needs --config")
 
 
 def test_deepseek_operations_need_no_model(command, requested):

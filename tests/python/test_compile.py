@@ -11,7 +11,7 @@ from itertools import product
 from pathlib import Path
 
 import pytest
-from harness import variants
+from harness import kernel_samples, variants
 from harness.pairwise import pairwise
 from harness.step import library_variant
 
@@ -117,6 +117,7 @@ TUNED_DEEPSEEK = (
     "append_mla-bfloat16-records",
     "append_indexer-bfloat16-fp4",
 )
+SAMPLES = kernel_samples.TUNED | kernel_samples.OTHERS
 
 # ptxas reports these as mere information.
 SLOW_CODE = re.compile(r"[1-9]\d* bytes spill|Performance Loss|injected|setmaxnreg.*ignored")
@@ -144,15 +145,20 @@ def deepseek_cases(full):
 
 
 def pytest_generate_tests(metafunc):
+    full = metafunc.config.getoption("full")
+    if "sample" in metafunc.fixturenames:
+        names = SAMPLES if full else kernel_samples.TUNED
+        metafunc.parametrize(
+            ("arch", "sample"), list(product(ARCHS if full else (80, 90), names)), ids=name_of
+        )
+        return
     if "arch" not in metafunc.fixturenames:
         return
     if "name" in metafunc.fixturenames:
-        metafunc.parametrize(
-            ("arch", "name"), deepseek_cases(metafunc.config.getoption("full")), ids=name_of
-        )
+        metafunc.parametrize(("arch", "name"), deepseek_cases(full), ids=name_of)
         return
     rows = pairwise(OPTIONS)
-    if metafunc.config.getoption("full"):
+    if full:
         plans = [(arch, row) for arch in ARCHS for row in rows]
         plans += [
             (arch, DEFAULTS | {"head_dim": d}) for arch in (86, 90) for d in range(32, 257, 8)
@@ -206,6 +212,17 @@ def assert_legal_copies(logs, folder):
 
 def test_deepseek_kernels_compile(arch, name, tmp_path):
     assert_legal_copies(compile_kernels(arch, DEEPSEEK[name](arch)), tmp_path)
+
+
+def test_other_kernels_compile(arch, sample, tmp_path, pytestconfig):
+    """By default, one kernel of each file. On sm_90, a tuned config's must be fast code."""
+    kernels = SAMPLES[sample](arch)
+    if not pytestconfig.getoption("full"):
+        kernels = [k for k in kernels if k in kernel_samples.one_of_each_file(arch).values()]
+    logs = compile_kernels(arch, kernels)
+    if arch == 90 and sample in kernel_samples.TUNED:
+        assert_fast(logs)
+    assert_legal_copies(logs, tmp_path)
 
 
 def test_nvrtc_names_the_line_of_a_variants_error():
