@@ -50,7 +50,8 @@ class _Matrices:
             return _widen(values, scales)
         if self._kind == "bf16":
             return values.double()
-        return values.double() * scales.repeat_interleave(_BLOCK, 0).repeat_interleave(_BLOCK, 1)
+        spread: torch.Tensor = scales.repeat_interleave(_BLOCK, 0).repeat_interleave(_BLOCK, 1)
+        return values.double() * spread
 
 
 class MoeWorkload:
