@@ -9,18 +9,15 @@ namespace pagewarp::gemm {
 Proposal propose_sparse_hopper(const Form& form, const Sizes& sizes, const DeviceLimits& limits) {
   const auto columns =
       static_cast<int>(std::bit_ceil(static_cast<u32>(clamp(sizes.tokens, 16, 128))));
-  Shape shape{.warpgroups = 4,
-              .slabs = 1,
-              .columns = columns,
-              .token_rows = false,
-              .panels = operand_bytes(form.type),
-              .cluster = sizes.tokens > columns ? 2 : 1,
-              .blocks_per_sm = 1};
-  if (columns >= 64) {
-    const i64 tiles = i64{ceil_div(sizes.tokens, columns)} * ceil_div(sizes.channels, 256);
-    shape.warpgroups = 2;
-    shape.slabs = 3 * tiles >= i64{2} * limits.sms ? 2 : 1;
-  }
+  const i64 wide_tiles = i64{ceil_div(sizes.tokens, columns)} * ceil_div(sizes.channels, 256);
+  const bool wide = 3 * wide_tiles >= i64{2} * limits.sms;
+  const Shape shape{.warpgroups = 2,
+                    .slabs = wide ? 2 : 1,
+                    .columns = columns,
+                    .token_rows = false,
+                    .panels = operand_bytes(form.type),
+                    .cluster = sizes.tokens > columns ? 2 : 1,
+                    .blocks_per_sm = !wide && columns <= 32 ? 2 : 1};
   return {shape, splits_to_fill(form, shape, sizes, limits)};
 }
 
