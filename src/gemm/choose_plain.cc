@@ -67,6 +67,11 @@ Shape dense_shape(const Form& form, const Sizes& sizes, const DeviceLimits& limi
 
 Shape grouped_shape(const Form& form, const Sizes& sizes) {
   const int columns = width_for(sizes.busy_expert_tokens(), {16, 32, 64, 96, 128, 160});
+  if (columns <= 32) {
+    Shape shape = shape_of(false, 1, columns);
+    shape.panels = 2;
+    return shape;
+  }
   return form.weights == Weights::kBlockScaled && columns > 64 ? shape_of(true, 1, 128)
                                                                : shape_of(false, 2, columns);
 }

@@ -49,7 +49,7 @@ struct BlockScaledWeights : RowWeights {
         PW_UNROLL
         for (int i = 0; i < kFactors; ++i) factors[i] = next[i];
         const bool ends_step = panel + 1 == kPanels;
-        multiply_run<1>(
+        multiply_run(
             sums, stage, first_row, panel,
             [&] {
               if (ends_step && step == work.steps) return;

@@ -60,17 +60,16 @@ struct PlainWeights : RowWeights {
 
   template <class Sums>
   static PW_INLINE void multiply_in_runs(int steps, int first_row, Stages& stages, Sums& sums) {
-    constexpr int kRunPanels = kPanels % 2 == 0 ? 2 : 1;
     clear(sums);
     PW_NO_UNROLL
     for (int step = 0; step < steps; ++step) {
       const Stage stage = stages.take();
       PW_UNROLL
-      for (int panel = 0; panel < kPanels; panel += kRunPanels) {
+      for (int panel = 0; panel < kPanels; ++panel) {
         const auto done = [&] {
-          if (panel + kRunPanels == kPanels) stages.release();
+          if (panel + 1 == kPanels) stages.release();
         };
-        multiply_run<kRunPanels>(
+        multiply_run(
             sums, stage, first_row, panel, [] {}, done,
             [](int /*slab*/, int /*i*/) { return 1.0F; });
       }

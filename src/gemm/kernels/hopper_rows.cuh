@@ -54,23 +54,22 @@ PW_INLINE void clear(float (&sums)[kSlabs][kColumns / 2]) {
   for (int i = 0; i < kSlabs * kColumns / 2; ++i) sums[i % kSlabs][i / kSlabs] = 0;
 }
 
-/// FP8 products keep only about 14 bits of their sums, so short runs of them are added up in
+/// FP8 products keep only about 14 bits of their sums, so runs of 128 are added up in
 /// ordinary registers. Runs of this many slabs go together.
 constexpr int kSlabsAtOnce = kSlabs * kColumns <= 128 ? kSlabs : 1;
 
-/// Adds the products of `kCount` panels, times `scale_of(slab, i)`, to the sums. It calls
+/// Adds the products of one panel, times `scale_of(slab, i)`, to the sums. It calls
 /// `meanwhile()` under the last products, and `done()` once they have ended.
-template <int kCount, class Meanwhile, class Done, class ScaleOf>
+template <class Meanwhile, class Done, class ScaleOf>
 PW_INLINE void multiply_run(float (&sums)[kSlabs][kColumns / 2], Stage stage, int first_row,
-                            int first_panel, Meanwhile meanwhile, Done done, ScaleOf scale_of) {
+                            int panel, Meanwhile meanwhile, Done done, ScaleOf scale_of) {
   PW_UNROLL
   for (int first = 0; first < kSlabs; first += kSlabsAtOnce) {
     float runs[kSlabsAtOnce][kColumns / 2];
     ptx::wgmma_fence();
     PW_UNROLL
-    for (int i = 0; i < kSlabsAtOnce * kCount; ++i) {
-      start_panel(runs[i / kCount], stage, first_row + (64 * (first + (i / kCount))),
-                  first_panel + (i % kCount), i % kCount > 0);
+    for (int i = 0; i < kSlabsAtOnce; ++i) {
+      start_panel(runs[i], stage, first_row + (64 * (first + i)), panel, false);
     }
     ptx::wgmma_commit();
     if (first + kSlabsAtOnce == kSlabs) meanwhile();

@@ -85,9 +85,13 @@ class Mixture:
         exact = self._exact()
         share = 0.08 if self.kind == "fp8" else 4 * torch.finfo(self.dtype).eps
         bound = share * exact.square().mean(1, keepdim=True).sqrt()
-        wrong = ~((out.double() - exact).abs() <= bound)
+        error = out.double() - exact
+        # Hopper's short FP8 sums tip some inner values to the next e4m3 code. A large one moves a
+        # few outputs much further than the row as a whole.
+        wrong = ~(error.abs() <= bound * (3 if self.kind == "fp8" else 1))
+        wrong |= error.square().mean(1, keepdim=True).sqrt() > bound
         assert not wrong.any(), f"{int(wrong.sum())} wrong, first at {wrong.nonzero()[0].tolist()}"
-        assert (out.double() - exact).norm() <= share / 6 * exact.norm()
+        assert error.norm() <= share / 6 * exact.norm()
 
     def _exact(self):
         ids = self.inputs["ids"].long()
