@@ -43,7 +43,9 @@ class Chunk {
     return reinterpret_cast<u64>(x_) | reinterpret_cast<u64>(second_);
   }
 
+  /// Once is enough, and prefetches of one line by every row would queue in L2.
   PW_INLINE void prefetch_weights() const {
+    if (team_.token != 0) return;
     PW_UNROLL
     for (int step = 0; step < kSteps; ++step) {
       const int column = Team::column(0, step);
