@@ -70,6 +70,7 @@ Shape grouped_shape(const Form& form, const Sizes& sizes) {
   if (columns <= 32) {
     Shape shape = shape_of(false, 1, columns);
     shape.panels = 2;
+    shape.warpgroups = columns / 16;
     return shape;
   }
   return form.weights == Weights::kBlockScaled && columns > 64 ? shape_of(true, 1, 128)
