@@ -33,6 +33,8 @@ struct Timed {
 constexpr std::array kWideShapes{
     Timed{hopper_shape(2, 2, 128), 1310}, Timed{hopper_shape(2, 1, 128), 700},
     Timed{hopper_shape(2, 2, 96), 1130}, Timed{hopper_shape(2, 1, 192), 1020}};
+constexpr std::array kClusterShapes{Timed{hopper_shape(2, 2, 128), 1340},
+                                    Timed{hopper_shape(2, 1, 208), 1090}};
 constexpr int kSplitBytesPerNs = 2000;  ///< Of partial sums, written and read back.
 constexpr int kClusterTokens = 1024;    ///< Past this, sharing the tokens' loads pays.
 
@@ -51,8 +53,14 @@ Shape wide_shape(const Form& form, const Sizes& sizes, const DeviceLimits& limit
   const auto* best = std::ranges::min_element(kWideShapes, {}, [&](const Timed& timed) {
     return estimated_ns(timed, form, sizes, limits);
   });
-  Shape shape = best->shape;
-  if (best == kWideShapes.begin() && sizes.tokens > kClusterTokens) shape.cluster = 2;
+  if (best != kWideShapes.begin() || sizes.tokens <= kClusterTokens) return best->shape;
+  const auto& [square, tall] = kClusterShapes;
+  // Three of the tall tile's stages fit only with 4-bit weights.
+  const bool is_tall =
+      form.weights == Weights::kInt4 &&
+      estimated_ns(tall, form, sizes, limits) < estimated_ns(square, form, sizes, limits);
+  Shape shape = is_tall ? tall.shape : square.shape;
+  shape.cluster = 2;
   return shape;
 }
 

@@ -143,14 +143,20 @@ def test_sizes_that_fit_no_tile(target, tokens):
 @pytest.mark.parametrize("bits", [4, 8])
 def test_every_range_of_tokens(target, bits):
     layer = random_layer(28680, 136, bits=bits, group_size=32, zeros=True)
-    for tokens in (9, 30, 60, 90, 120, 190, 1100):
+    for tokens in (9, 30, 60, 90, 120, 190, 1100, 1660):
         check(target, layer, tokens)
 
 
 @pytest.mark.only("sim")
 @pytest.mark.kernel_sets("hopper")
 @pytest.mark.parametrize(
-    "shape", ["slabs=2,columns=96", "slabs=1,columns=192", "slabs=2,columns=128,cluster=2"]
+    "shape",
+    [
+        "slabs=2,columns=96",
+        "slabs=1,columns=192",
+        "slabs=2,columns=128,cluster=2",
+        "slabs=1,columns=208,cluster=2",
+    ],
 )
 def test_the_tiles_of_large_products(target, monkeypatch, shape):
     monkeypatch.setenv("PAGEWARP_TUNE", "gemm." + shape.replace(",", ",gemm."))
