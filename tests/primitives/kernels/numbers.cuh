@@ -3,7 +3,6 @@
 
 #include "device/convert.cuh"
 #include "device/ptx/bits.cuh"
-#include "device/ptx/bits.cuh"
 #include "device/ptx/math.cuh"
 #include "device/ptx/memory.cuh"
 #include "device/ptx/thread.cuh"
