@@ -126,14 +126,6 @@ TEST_F(Portable, SharedAtomics) {
   EXPECT_TRUE(gives({.which = Case::kSharedAtomics}, in, expected));
 }
 
-TEST_F(Portable, SharedOrReturnsTheOldValue) {
-  const Words expected = rows_from(2, [](int row, int thread) {
-    if (row == 1) return scrambled(thread % 4) & (1U << (thread / 4));
-    return scrambled(thread) | (thread < 4 ? 0xFFFF : 0);
-  });
-  EXPECT_TRUE(gives({.which = Case::kSharedOr}, scrambled_rows(1), expected));
-}
-
 TEST_F(Portable, CopyAsyncOfWords) {
   const Words expected = words_from(
       kThreads, [](int thread) { return (thread ^ 1) % 3 == 0 ? 0 : scrambled(thread ^ 1); });

@@ -39,10 +39,6 @@ PW_INLINE int atomic_max_shared(SharedAddress address, int value) {
   return atomicMax(static_cast<int*>(__cvta_shared_to_generic(address)), value);
 }
 
-PW_INLINE int atomic_or_shared(SharedAddress address, int value) {
-  return atomicOr(static_cast<int*>(__cvta_shared_to_generic(address)), value);
-}
-
 /// Hides how an address was computed, so that constants added to it become immediate offsets.
 template <class T>
 PW_INLINE T* settled(T* address) {

@@ -52,9 +52,4 @@ PW_INLINE void tma_copy(SharedAddress target, const void* source, int bytes, Sha
       : "memory");
 }
 
-/// A hint to bring a run of valid bytes into L2. Address and size are multiples of 16.
-PW_INLINE void tma_prefetch(const void* source, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(source), "r"(bytes));
-}
-
 }  // namespace pagewarp::ptx

@@ -19,7 +19,6 @@ enum class Case : int {
   kNamedBarriers,
   kSharedVectors,
   kSharedAtomics,
-  kSharedOr,
   kGlobalOr,
   kGlobalMax,
   kLastBlockSums,

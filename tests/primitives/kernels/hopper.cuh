@@ -90,7 +90,6 @@ PW_INLINE void load_run(const Args& args) {
   init_barriers(1, 1);
   if (ptx::thread_index() == 0) {
     const int bytes = 4 * args.out_words;
-    ptx::tma_prefetch(args.in + 4, bytes);
     ptx::mbarrier_arrive_expecting(barrier(0), bytes);
     const ptx::SharedAddress target = slot(0) + args.target_offset;
     args.which == Case::kTmaCopy

@@ -103,16 +103,6 @@ class Thread {
     if (index_ < 4) put(0, ptx::load_shared<u32>(slot(index_)));
   }
 
-  /// Row 1 says whether the thread's bit was set before it.
-  PW_INLINE void shared_or() const {
-    ptx::store_shared(slot(index_), get(0));
-    ptx::sync_block();
-    const int bit = static_cast<int>(1U << (index_ / 4));
-    put(1, ptx::atomic_or_shared(slot(index_ % 4), index_ < 64 ? bit : 0) & bit);
-    ptx::sync_block();
-    put(0, ptx::load_shared<u32>(slot(index_)));
-  }
-
   PW_INLINE void global_or() const { ptx::atomic_or_global(args_.out + (index_ % 2), get(0)); }
   PW_INLINE void global_max() const { ptx::atomic_max_global(args_.out + (index_ % 2), get(0)); }
 
@@ -254,7 +244,6 @@ PW_KERNEL(portable_cases, kThreads, 1, Args) {
     case Case::kNamedBarriers: return thread.named_barriers();
     case Case::kSharedVectors: return thread.shared_vectors();
     case Case::kSharedAtomics: return thread.shared_atomics();
-    case Case::kSharedOr: return thread.shared_or();
     case Case::kGlobalOr: return thread.global_or();
     case Case::kGlobalMax: return thread.global_max();
     case Case::kLastBlockSums: return thread.last_block_sums();

@@ -59,10 +59,10 @@ std::vector<Chunk> read_box(Block& block, const TiledMap& map, const int* coordi
   return box;
 }
 
-void check_run(Block& block, Access access, const void* source, int bytes) {
+void check_run(Block& block, const void* source, int bytes) {
   if (bytes <= 0 || bytes % kChunkBytes != 0)
     fail("the size is ", bytes, "; it must be a positive multiple of 16");
-  block.check_global(access, source, bytes, kChunkBytes);
+  block.check_global(Access::kLoad, source, bytes, kChunkBytes);
 }
 
 u32 address_of(const TmaUnit::Copy& copy, std::size_t chunk) {
@@ -156,17 +156,12 @@ void tma_load_multicast(u32 target, const TensorMap& map, const int* coordinates
 
 void tma_copy(u32 target, const void* source, int bytes, u32 barrier, Site site) {
   Block& block = Block::enter("tma_copy", site, Needs::kSm90OrLater);
-  check_run(block, Access::kLoad, source, bytes);
+  check_run(block, source, bytes);
   block.shared.at(target, bytes, kChunkBytes);
   std::vector<Chunk> data(bytes / kChunkBytes);
   std::memcpy(data.data(), source, bytes);
   block.tma.issue(block, {std::move(data), target, kChunkBytes, find_mbarrier(block, barrier),
                           block.thread().index, "tma_copy", site});
-}
-
-void tma_prefetch(const void* source, int bytes, Site site) {
-  check_run(Block::enter("tma_prefetch", site, Needs::kSm90OrLater), Access::kPrefetch, source,
-            bytes);
 }
 
 }  // namespace pagewarp::sim

@@ -86,8 +86,11 @@ TEST(Mistakes, BadGlobalAccess) {
 
 TEST(Mistakes, BadPrefetch) {
   expect_reverse(kPrefetchPastEnd, "block 15: thread 127, prefetch_line .* out of bounds");
-  expect_relay(kRunPrefetchPastEnd, "tma_prefetch .* out of bounds");
-  expect_relay(kRunOfOddSize, "tma_prefetch .* a positive multiple of 16");
+}
+
+TEST(Mistakes, BadRunOfBytes) {
+  expect_relay(kRunPastEnd, "tma_copy .* out of bounds");
+  expect_relay(kRunOfOddSize, "tma_copy .* a positive multiple of 16");
 }
 
 TEST(Mistakes, MisusedArrivalAfterCopies) {

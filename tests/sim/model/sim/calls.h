@@ -90,7 +90,6 @@ void prefetch_tensor_map(const TensorMap& map, Site site);
 void tma_load(u32 target, const TensorMap& map, const int* coordinates, int rank, u32 barrier,
               Site site);
 void tma_copy(u32 target, const void* source, int bytes, u32 barrier, Site site);
-void tma_prefetch(const void* source, int bytes, Site site);
 
 // cluster.cuh
 

@@ -147,8 +147,8 @@ PW_INLINE ptx::SharedAddress landed() { return empty() + 8; }
 
 PW_INLINE void copy_tiles(const MistakeArgs& args) {
   const int input_bytes = kPipelineSteps * kTileBytes;
-  ptx::tma_prefetch(args.in + args.pick(0, kRunPrefetchPastEnd, 4),
-                    input_bytes - args.pick(0, kRunOfOddSize, 8));
+  if (args.makes(kRunPastEnd)) ptx::tma_copy(tile(), args.in + 4, input_bytes, landed());
+  if (args.makes(kRunOfOddSize)) ptx::tma_copy(tile(), args.in, 8, landed());
   for (int step = 0; step < kPipelineSteps + args.pick(0, kArrivalNeverAwaited, 1); ++step) {
     ptx::mbarrier_wait(empty(), (step & 1) ^ 1);
     const u32* source = args.in + (step % kPipelineSteps * kTileBytes / 4);

@@ -56,7 +56,7 @@ enum class Mistake : int {
   kNoFenceAfterLanding,
   kFenceBeforeLanding,
   kArrivalNeverAwaited,
-  kRunPrefetchPastEnd,
+  kRunPastEnd,
   kRunOfOddSize,
 
   // Of `greet`.

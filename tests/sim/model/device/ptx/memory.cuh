@@ -43,13 +43,6 @@ inline int atomic_max_shared(SharedAddress address, int value, PW_SITE) {
   return old;
 }
 
-inline int atomic_or_shared(SharedAddress address, int value, PW_SITE) {
-  sim::yield();
-  const int old = load_shared<int>(address, site);
-  store_shared(address, old | value, site);
-  return old;
-}
-
 inline void prefetch_line(const void* address, PW_SITE) {
   sim::check_global(sim::Access::kPrefetch, address, 1, 1, site);
 }

@@ -32,8 +32,4 @@ inline void tma_copy(SharedAddress target, const void* source, int bytes, Shared
   sim::tma_copy(target, source, bytes, barrier, site);
 }
 
-inline void tma_prefetch(const void* source, int bytes, PW_SITE) {
-  sim::tma_prefetch(source, bytes, site);
-}
-
 }  // namespace pagewarp::ptx
