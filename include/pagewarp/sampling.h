@@ -106,7 +106,7 @@ struct DraftTensors {
   TensorView workspace;
 };
 
-/// Chain speculative sampling: the tokens follow `target_probs`, whatever `draft_probs` is.
+/// Chain speculative sampling: drafts drawn from `draft_probs` give tokens of `target_probs`.
 void verify_drafts(const DraftTensors& tensors, const RandomState& random, Stream stream = nullptr);
 
 }  // namespace pagewarp

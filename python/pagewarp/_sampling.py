@@ -158,7 +158,7 @@ def verify_drafts(
     valid: Tensor | None = None,
     workspace: Tensor | None = None,
 ) -> TensorT:
-    """Chain speculative sampling: the tokens follow `target_probs`, whatever `draft_probs` is.
+    """Chain speculative sampling: drafts drawn from `draft_probs` give tokens of `target_probs`.
 
     Args:
         draft_probs: float32, float16 or bfloat16 [requests, n, vocabulary], for n up to 1024.

@@ -113,7 +113,8 @@ void verify(const Problem& problem, int request) {
         has_draft != 0 ? score_at<kType>(problem.draft_probs, request, position, i) : 0);
   }
   const Distribution distribution(std::move(residual), false, problem.filters_of(kHost, request));
-  problem.tokens.set_integer(kHost, distribution.draw(stream), request, position);
+  const int token = distribution.draw_unfiltered(stream.fraction(kResidualPick));
+  problem.tokens.set_integer(kHost, token, request, position);
   problem.set_valid(kHost, request, distribution.valid());
 }
 

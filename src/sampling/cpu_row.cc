@@ -55,10 +55,14 @@ Distribution::Distribution(std::vector<float> scores, bool logits, const RowFilt
 int Distribution::draw(const RandomStream& stream) const {
   if (!valid_ || filters_.greedy) return first_top_;
   for (int i = 0; filters_.top_k == 0 && i < kTries; ++i) {
-    const int column = pick(stream.fraction(i), -kInfinity, total_);
+    const int column = draw_unfiltered(stream.fraction(i));
     if (stays(column)) return column;
   }
   return pick(stream.fraction(kLastPick), cut_, kept_);
+}
+
+int Distribution::draw_unfiltered(u64 fraction) const {
+  return valid_ ? pick(fraction, -kInfinity, total_) : first_top_;
 }
 
 float Distribution::log_prob(int column) const {

@@ -14,6 +14,7 @@ class Distribution {
 
   [[nodiscard]] bool valid() const { return valid_; }
   [[nodiscard]] int draw(const RandomStream& stream) const;
+  [[nodiscard]] int draw_unfiltered(u64 fraction) const;
 
   [[nodiscard]] float log_prob(int column) const;     ///< Before the filters.
   [[nodiscard]] float probability(int column) const;  ///< After them.

@@ -81,3 +81,18 @@ def test_speculative_tokens_follow_the_target(target):
     for column, row in zip(tokens.T, target_logits, strict=True):
         assert chi_square_p_value(column[column >= 0], distribution(row)) > PASSES
         assert chi_square_p_value(column[column >= 0], distribution(row, temperature=1.08)) < FAILS
+
+
+def test_drafts_may_be_drawn_with_the_seed_and_offset_that_verify_them(target):
+    requests, state = DRAWS // 10, {"seed": 7, "offset": 30}
+    draft, wanted = torch.tensor([[0.5, 0.5, 0, 0], [0.5, 0, 0.25, 0.25]])
+    drafted = sampling.sample(target, draft.expand(requests, 4), kind="probs", **state).tokens
+    first, second = sampling.verify_drafts(
+        target,
+        draft.expand(requests, 1, 4),
+        drafted[:, None],
+        wanted.expand(requests, 2, 4),
+        **state,
+    ).tokens.T
+    assert chi_square_p_value(first, wanted.double()) > PASSES
+    assert chi_square_p_value(second[second >= 0], wanted.double()) > PASSES

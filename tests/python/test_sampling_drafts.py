@@ -35,7 +35,8 @@ def check(target, draft_probs, draft_tokens, target_probs):
         assert tokens[:end] + tokens[end + 1 :] == chain[:end] + [-1] * (drafts - end)
         refused = end < drafts and 0 <= chain[end] < vocabulary
         weights = wanted[end] - draft[end] if refused else wanted[end]
-        assert tokens[end] in sampling.possible_tokens(weights, 3, 4, i, kind="probs")
+        share = sampling.fraction(3, 4, i, sampling.RESIDUAL_PICK)
+        assert tokens[end] in sampling.tokens_at(weights.clamp(min=0), share)
     return result
 
 

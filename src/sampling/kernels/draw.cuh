@@ -63,7 +63,7 @@ PW_KERNEL(sampling_draw, kRowThreads, kRowBlocksPerSm, Problem) {
   const bool valid = chunks.weigh(filters.scale) && filters.valid;
   RandomStream stream = args.stream_of(crew.draw(), seed, offset);
   stream.offset -= args.advanced_offsets > 0 ? 1 : 0;
-  const u64 fraction = stream.fraction(lane_index());
+  const u64 fraction = stream.fraction(kResidual ? kResidualPick : lane_index());
   keep_notes(kLastPick, {filters, ptx::log2(chunks.total()), fraction});
 
   if (!valid || filters.greedy) {

@@ -16,6 +16,8 @@ constexpr int kMaxDrafts = 1024;
 constexpr int kTries = 4;
 constexpr int kLastPick = kTries;            ///< Its number in the stream.
 constexpr int kFirstDraftTest = kTries + 1;  ///< Likewise.
+/// Likewise, for the token that ends a chain. Its drafts may have been drawn from the same stream.
+constexpr int kResidualPick = kFirstDraftTest + kMaxDrafts;
 
 constexpr float kLargestFloat = 0x1.FFFFFEp127F;
 constexpr float kLeastNormalFloat = 0x1p-126F;

@@ -8,6 +8,7 @@ import torch
 from pagewarp import _sampling
 
 TRIES = 4
+RESIDUAL_PICK = TRIES + 1 + 1024
 
 
 def row_probs(scores, kind="logits", temperature=1.0):
@@ -58,6 +59,13 @@ def fraction(seed, offset, place, number):
     return (a << 32 | b) / 2**64
 
 
+def tokens_at(weights, share):
+    """The tokens whose part of the cumulative weight comes within rounding of `share`."""
+    ends = torch.tensor([share - 1e-6, share + 1e-6], dtype=torch.float64)
+    first, last = torch.searchsorted(weights.cumsum(0) / weights.sum(), ends).tolist()
+    return [i for i in range(first, min(last + 1, len(weights))) if weights[i] > 0]
+
+
 def possible_tokens(scores, seed, offset, place, **settings):
     """The token of a draw, and any others that rounding in float32 could give in its place."""
     tokens = set()
@@ -66,11 +74,7 @@ def possible_tokens(scores, seed, offset, place, **settings):
         probs, stays = row_filtered(scores, **settings, slack=slack)
         for number in range(TRIES if has_top_k else 0, TRIES + 1):
             weights = probs * stays if number == TRIES else probs
-            through = weights.cumsum(0) / weights.sum()
-            target = fraction(seed, offset, place, number)
-            ends = torch.tensor([target - 1e-6, target + 1e-6], dtype=torch.float64)
-            first, last = torch.searchsorted(through, ends).tolist()
-            near = [i for i in range(first, min(last + 1, len(scores))) if weights[i] > 0]
+            near = tokens_at(weights, fraction(seed, offset, place, number))
             tokens |= {i for i in near if stays[i]}
             if all(stays[i] for i in near):
                 break
