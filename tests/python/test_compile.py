@@ -112,6 +112,7 @@ TUNED_DEEPSEEK = (
     "indexer-fp8-h64-1",
     "indexer-fp8-h64-2",
     "indexer-fp8-h64-ragged",
+    "indexer-fp4-h64-1",
     "indexer_schedule",
     "top_k-float32",
     "append_mla-bfloat16-records",
