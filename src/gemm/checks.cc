@@ -26,6 +26,7 @@ bool is_column(const TensorView& tensor, i64 rows) {
 struct TermChecker {
   const Checker& check;
   const TensorView& out;
+  const TensorView& workspace;
 
   /// The shape has been checked.
   template <class T>
@@ -34,6 +35,7 @@ struct TermChecker {
     check.on_device(name, tensor, out.device);
     check.elements(name, tensor);
     check.apart("out", out, name, tensor);
+    check.apart("workspace", workspace, name, tensor);
     const auto stride = [&](int axis) {
       return axis < tensor.rank && tensor.shape[axis] > 1 ? tensor.strides[axis] : 0;
     };
@@ -175,7 +177,7 @@ CheckedGemm check_scaled_gemm(const Checker& check, const ScaledGemmTensors& ten
                               GemmSums sums) {
   check.range("sums", static_cast<int>(sums), 0, static_cast<int>(GemmSums::kFast));
   Problem problem = check_matrices(check, tensors);
-  const TermChecker terms{check, tensors.out};
+  const TermChecker terms{check, tensors.out, tensors.workspace};
   check_scales(terms, tensors, problem);
   check_zeros(terms, tensors, problem);
   problem.bias = terms.per_channel<u16>("bias", tensors.bias, tensors.out.dtype);

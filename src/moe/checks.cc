@@ -121,11 +121,18 @@ u32* check_status(const Checker& check, Device device, const TensorView& status)
   return static_cast<u32*>(status.data);
 }
 
-void check_apart(const Checker& check, const ExpertTensors& tensors) {
-  for (const auto& [name, tensor] : {std::pair{"ids", &tensors.ids},
+void check_apart(const Checker& check, const Experts& experts, const ExpertTensors& tensors) {
+  for (const auto& [name, tensor] : {std::pair{"gate_up", &experts.gate_up.values},
+                                     {"gate_up", &experts.gate_up.packed.data},
+                                     {"gate_up_scales", &experts.gate_up.scales},
+                                     {"down", &experts.down.values},
+                                     {"down", &experts.down.packed.data},
+                                     {"down_scales", &experts.down.scales},
+                                     {"ids", &tensors.ids},
                                      {"weights", &tensors.weights},
                                      {"expert_map", &tensors.expert_map},
                                      {"status", &tensors.status}}) {
+    if (!tensor->given()) continue;
     check.apart("out", tensors.out, name, *tensor);
     check.apart("workspace", tensors.workspace, name, *tensor);
   }
@@ -172,6 +179,7 @@ Layer check_layer(const Checker& check, const Experts& experts, const ExpertTens
                 {{"experts", down.problem.experts},
                  {"2 * inner width", i64{2} * inner_width},
                  {"width", x.shape[1]}});
+  check_apart(check, experts, tensors);
   return {.device = x.device,
           .dtype = x.dtype,
           .activation = experts.activation,
@@ -187,7 +195,6 @@ Batch check_batch(const Checker& check, const Layer& layer, const ExpertTensors&
   check.contiguous("weights", tensors.weights);
   check.tensor("out", tensors.out, layer.device, layer.dtype,
                {tokens, {"width", layer.sizes.width}});
-  check_apart(check, tensors);
   const Batch batch{.picks = check_picks(check, layer, tensors),
                     .weights = static_cast<const float*>(tensors.weights.data),
                     .x = static_cast<const u8*>(tensors.x.data),

@@ -35,11 +35,12 @@ std::size_t gathered_bytes(const PackedInfo& info, int tokens) {
 /// An optional input of one axis, whose shape has been checked.
 template <class T>
 gemm::Strided<T> vector_of(const char* name, const TensorView& tensor, DType dtype,
-                           const TensorView& out) {
+                           const PackedGemmTensors& tensors) {
   kCheck.dtype(name, tensor, {dtype});
-  kCheck.on_device(name, tensor, out.device);
+  kCheck.on_device(name, tensor, tensors.out.device);
   kCheck.elements(name, tensor);
-  kCheck.apart("out", out, name, tensor);
+  kCheck.apart("out", tensors.out, name, tensor);
+  kCheck.apart("workspace", tensors.workspace, name, tensor);
   return {.data = static_cast<const T*>(tensor.data),
           .stride = tensor.rank > 0 && tensor.shape[0] > 1 ? tensor.strides[0] : 0};
 }
@@ -56,7 +57,7 @@ gemm::Strided<float> token_scales_of(const PackedGemmTensors& tensors) {
     kCheck.fail("token_scales has shape " + shape_string(scales) +
                 "; it must be one value, [tokens=" + std::to_string(tokens) + "] or [tokens, 1]");
   }
-  return vector_of<float>("token_scales", scales, DType::kFloat32, tensors.out);
+  return vector_of<float>("token_scales", scales, DType::kFloat32, tensors);
 }
 
 gemm::Problem check_call(const PackedWeights& weights, const PackedGemmTensors& tensors) {
@@ -82,7 +83,7 @@ gemm::Problem check_call(const PackedWeights& weights, const PackedGemmTensors& 
   if (tensors.token_scales.given()) problem.token_scales = token_scales_of(tensors);
   if (tensors.bias.given()) {
     kCheck.shape("bias", tensors.bias, {{"channels", info.channels}});
-    problem.bias = vector_of<u16>("bias", tensors.bias, out.dtype, out);
+    problem.bias = vector_of<u16>("bias", tensors.bias, out.dtype, tensors);
   }
   return problem;
 }

@@ -44,6 +44,14 @@ def test_one_hot_expert_that_tokens_pick_twice(target):
     mixture.check(target)
 
 
+@pytest.mark.kernel_sets("hopper")
+@pytest.mark.parametrize(
+    ("kind", "tokens"), [("plain", 70), ("plain", 170), ("fp8", 140), ("int4", 140)]
+)
+def test_the_tiles_of_busy_experts(target, kind, tokens):
+    Mixture(kind, tokens=tokens, experts=1, picks=1, width=144, inner=48).check(target)
+
+
 def test_more_experts_than_a_block_has_threads(target):
     mixture = Mixture(tokens=2, experts=1100, width=8, inner=8)
     mixture.inputs["ids"][:] = torch.tensor([[1099, 3], [1024, 1023]])
@@ -155,6 +163,16 @@ def test_refuses(kind, name, change, message):
     inputs = Mixture(kind).inputs
     with pytest.raises((ValueError, TypeError), match=f"expert_layer: .*{message}"):
         expert_layer(**inputs | {name: change(inputs.get(name))})
+
+
+@pytest.mark.parametrize(
+    ("kind", "name"), [("plain", "gate_up"), ("fp8", "down_scales"), ("int4", "down")]
+)
+def test_a_workspace_may_not_be_the_weights(kind, name):
+    inputs = Mixture(kind).inputs
+    stored = inputs[name] = inputs[name] if kind == "int4" else inputs[name].contiguous()
+    with pytest.raises(ValueError, match=f"workspace starts at the same address as {name}"):
+        expert_layer(**inputs, workspace=stored.data)
 
 
 def test_workspace_stops_growing():

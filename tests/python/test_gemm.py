@@ -42,6 +42,15 @@ def test_many_tokens(target, kind):
     product.assert_right(product.run(target))
 
 
+@pytest.mark.only("sim", "gpu")
+@pytest.mark.kernel_sets("hopper")
+@pytest.mark.parametrize(("kind", "width"), [("fp8", 160), ("int8", 192), ("fp8", 224)])
+def test_the_tiles_that_spread_many_channels_evenly(target, monkeypatch, kind, width):
+    monkeypatch.setenv("PAGEWARP_TUNE", f"gemm.token_rows=1,gemm.slabs=1,gemm.columns={width}")
+    product = Product(kind, 70, width + 40, 144, zeros=zeros_for(kind))
+    product.assert_right(product.run(target))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("seed", range(4))
 def test_random_shapes(target, kind, seed):

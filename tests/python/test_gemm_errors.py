@@ -26,6 +26,7 @@ def half(*shape):
 
 FP8 = {"a": fp8(4, 256), "weights": fp8(16, 256)}
 OUT = half(4, 16)
+SCALES = torch.ones(16)
 WRONG_VALUES = [
     ({"a": int8(256)}, "a has shape [256]; it must be [tokens, depth]"),
     ({"weights": int8(16, 128)}, "it must be [channels, depth=256]"),
@@ -41,6 +42,7 @@ WRONG_VALUES = [
     ({"out": half(4, 8)}, "out has shape [4, 8]; it must be [tokens=4, channels=16]"),
     ({"out": half(1, 16).expand(4, 16)}, "out has rows of 16 with stride 0"),
     ({"out": OUT, "workspace": OUT}, "workspace starts at the same address as out"),
+    ({"weight_scales": SCALES, "workspace": SCALES}, "the same address as weight_scales"),
     ({"out": OUT, "bias": OUT[0]}, "out starts at the same address as bias"),
     ({"workspace": int8(64)[4:]}, "workspace starts 4 bytes past a multiple of 16"),
     ({"a_scales": torch.ones(3)}, "a_scales has shape [3]; it must be one value, [tokens=4] or"),

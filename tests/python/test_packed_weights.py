@@ -4,6 +4,8 @@ import math
 import pickle
 import random
 import struct
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -72,12 +74,14 @@ def test_weights_can_be_pickled():
     assert torch.equal(pickle.loads(pickle.dumps(weights)).unpack(), weights.unpack())
 
 
+@pytest.mark.skipif(not find_spec("compressed_tensors"), reason="needs compressed-tensors")
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("symmetric", [True, False])
 @pytest.mark.parametrize("group_size", [32, None])
-def test_the_compressed_tensors_package(bits, symmetric, group_size):
-    quantization = pytest.importorskip("compressed_tensors.quantization")
-    compressor = pytest.importorskip("compressed_tensors.compressors").PackedQuantizationCompressor
+@pytest.mark.parametrize("shape", [(72, 192), (3, 72, 192)])
+def test_the_compressed_tensors_package(bits, symmetric, group_size, shape):
+    quantization = import_module("compressed_tensors.quantization")
+    compressor = import_module("compressed_tensors.compressors").PackedQuantizationCompressor
     rule = quantization.QuantizationArgs(
         num_bits=bits,
         symmetric=symmetric,
@@ -86,8 +90,8 @@ def test_the_compressed_tensors_package(bits, symmetric, group_size):
     )
     scheme = quantization.QuantizationScheme(targets=["Linear"], weights=rule)
     generator = torch.Generator().manual_seed(0)
-    dense = (torch.randn(72, 192, generator=generator) + 0.5).to(BF16)
-    lowest, highest = dense.unflatten(1, (-1, group_size or 192)).aminmax(dim=2)
+    dense = (torch.randn(shape, generator=generator) + 0.5).to(BF16)
+    lowest, highest = dense.unflatten(-1, (-1, group_size or 192)).aminmax(dim=-1)
     scale, zero = quantization.utils.calculate_qparams(lowest, highest, rule)
     state = {"weight": dense, "weight_scale": scale, "weight_zero_point": zero}
     stored = compressor.compress(state, scheme)
@@ -102,9 +106,10 @@ def test_the_compressed_tensors_package(bits, symmetric, group_size):
         group_size=group_size,
     )
     assert torch.equal(weights.unpack(), theirs.float())
-    a = torch.randn(3, 192, generator=generator).to(BF16)
-    wanted = a.double() @ theirs.double().T
-    torch.testing.assert_close(packed_gemm(a, weights).double(), wanted, rtol=2**-8, atol=1e-4)
+    if dense.ndim == 2:
+        a = torch.randn(3, 192, generator=generator).to(BF16)
+        wanted = a.double() @ theirs.double().T
+        torch.testing.assert_close(packed_gemm(a, weights).double(), wanted, rtol=2**-8, atol=1e-4)
 
 
 def sample_layer(bits):
@@ -250,6 +255,7 @@ def test_experts_with_act_order_are_refused():
 
 
 A = torch.zeros(2, 256, dtype=BF16)
+BIAS = torch.zeros(512, dtype=BF16)
 
 
 @pytest.mark.parametrize(
@@ -263,6 +269,7 @@ A = torch.zeros(2, 256, dtype=BF16)
         ({"out": torch.empty(2, 64, dtype=F16)}, TypeError, "out has dtype float16"),
         ({"out": A[:, :64]}, ValueError, "out.*activations"),
         ({"bias": A[0]}, ValueError, "bias has shape"),
+        ({"bias": BIAS[:64], "workspace": BIAS}, ValueError, "workspace.*address as bias"),
         ({"token_scales": torch.ones(2)}, ValueError, "only FP8"),
         ({"workspace": torch.empty(1023, dtype=torch.uint8)}, ValueError, "workspace.*1024"),
     ],
