@@ -170,7 +170,7 @@ def _compressed(scheme: object) -> Weights:
             return Weights("w8a8")
         case {"weights": {"type": "int", "num_bits": 4 | 8 as bits} as given}:
             zero_points = not given.get("symmetric", True)
-            return _packed(bits, given, zero_points, given.get("actorder") == "group")
+            return _packed(bits, given, zero_points, given.get("actorder") in ("group", "dynamic"))
     raise ValueError("config_groups must have weights of FP8, or of 4-bit or 8-bit integers")
 
 

@@ -34,6 +34,14 @@ PW_INLINE ptx::SharedAddress memory_of_warp(int warp) {
   return ptx::shared_base() + (warp * kWarpBytes);
 }
 
+/// With the largest heads no register is spare during the task, and more code here spills some.
+constexpr bool kHasSpareRegisters = kValueDim <= 192;
+
+/// The thread's index, in a form from which the compiler computes nothing ahead of the task.
+PW_INLINE int late_thread_index() {
+  return kHasSpareRegisters ? ptx::thread_index() : ptx::shuffle_xor(ptx::thread_index(), 0);
+}
+
 struct Span {
   Vector<float, 2> total{{minus_infinity(), 0}};
   Vector<float, 4> sums{};
@@ -104,7 +112,7 @@ class BlockRows {
 PW_INLINE void merge_warps(const RunArgs& args, const Task& task, const BlockRows& rows) {
   const int sharers = kMathWarps >> task.head_shift;
   PW_NO_UNROLL
-  for (int span = ptx::thread_index(); span < rows.spans(); span += kThreads) {
+  for (int span = late_thread_index(); span < rows.spans(); span += kThreads) {
     const int row = span / kSpansPerRow;
     const int column = span % kSpansPerRow * 4;
     const ptx::SharedAddress first =
@@ -126,7 +134,7 @@ PW_INLINE void merge_warps(const RunArgs& args, const Task& task, const BlockRow
     }
     float* target = slot_of(args, task.first_slot + task.piece) + (row * kPartialRowFloats);
     ptx::store_global(reinterpret_cast<Vector<float, 4>*>(target + column), merged.sums);
-    if (column == 0 || lane_index() == 0) {  // Each warp that has part of the row needs it.
+    if (column == 0 || span % 32 == 0) {  // Each warp that has part of the row needs it.
       ptx::store_global(reinterpret_cast<Vector<float, 2>*>(target + kValueDim), merged.total);
     }
   }
@@ -139,7 +147,7 @@ constexpr int kMostInFlight = 16;
 template <int kInFlight>
 PW_INLINE void merge_pieces(const RunArgs& args, const Task& task, const BlockRows& rows) {
   PW_NO_UNROLL
-  for (int span = ptx::thread_index(); span < rows.spans(); span += kThreads) {
+  for (int span = late_thread_index(); span < rows.spans(); span += kThreads) {
     const int row = span / kSpansPerRow;
     const int column = span % kSpansPerRow * 4;
     const RowPlace place = rows.place_of(args.problem, row);
@@ -165,16 +173,16 @@ PW_INLINE void merge_pieces(const RunArgs& args, const Task& task, const BlockRo
 }
 
 /// A warp has the same spans in every piece, so it counts its arrival apart from the others.
-PW_INLINE void merge_if_last(const RunArgs& args, const Task& task, int warp,
-                             const BlockRows& rows) {
+PW_INLINE void merge_if_last(const RunArgs& args, const Task& task, const BlockRows& rows) {
   static_assert(kMathWarps <= kCountersPerSlot);
   ptx::sync_warp();
+  const int warp = late_thread_index() >> 5;
   if (!ptx::any_lane(lane_index() == 0 && arrives_last(args, task, warp))) return;
   ptx::sync_warp();
   // Every load and factor costs time, whether or not there is a piece for it.
-  if (task.pieces <= 4) {
+  if (kHasSpareRegisters && task.pieces <= 4) {
     merge_pieces<4>(args, task, rows);
-  } else if (task.pieces <= 8) {
+  } else if (kHasSpareRegisters && task.pieces <= 8) {
     merge_pieces<8>(args, task, rows);
   } else {
     merge_pieces<kMostInFlight>(args, task, rows);
@@ -187,7 +195,7 @@ PW_INLINE void finish_together(const RunArgs& args, const Task& task, int warp,
   ptx::sync_block();
   const BlockRows rows(task);
   merge_warps(args, task, rows);
-  if (task.pieces > 1 && warp * 32 < rows.spans()) merge_if_last(args, task, warp, rows);
+  if (task.pieces > 1) merge_if_last(args, task, rows);
   ptx::sync_block();  // The next task's copies overwrite the warps' parts.
 }
 
