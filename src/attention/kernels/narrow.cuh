@@ -52,6 +52,7 @@ PW_INLINE void attend(const RunArgs& args, const Task& task, int warp, int head,
   KeyStream stream(args, task, memory_of_warp(warp), head, (warp >> task.head_shift) * kTileKeys);
   stream.start([&] { load_queries(args.problem, task, warp, head, queries); });
   fragment[0].start(args, task, head, 0);
+  prepare_finish(args, task);
   stream.for_each_tile([&](KeyTile keys, ValueTile values, int first_key) {
     float scores[1][kScoreCount];
     score_keys(scores, keys, [&](u32(&operand)[4], int /*fragment*/, int dim_step) {

@@ -177,6 +177,7 @@ PW_INLINE void merge_if_last(const RunArgs& args, const Task& task, const BlockR
   static_assert(kMathWarps <= kCountersPerSlot);
   ptx::sync_warp();
   const int warp = late_thread_index() >> 5;
+  if (kHasSpareRegisters && warp * 32 >= rows.spans()) return;
   if (!ptx::any_lane(lane_index() == 0 && arrives_last(args, task, warp))) return;
   ptx::sync_warp();
   // Every load and factor costs time, whether or not there is a piece for it.
@@ -187,6 +188,14 @@ PW_INLINE void merge_if_last(const RunArgs& args, const Task& task, const BlockR
   } else {
     merge_pieces<kMostInFlight>(args, task, rows);
   }
+}
+
+/// Touches the memory that a split task ends in, so that its addresses are translated by then.
+PW_INLINE void prepare_finish(const RunArgs& args, const Task& task) {
+  if (!kHasSpareRegisters || task.pieces == 1 || ptx::thread_index() != 0) return;
+  ptx::prefetch_line(args.lists.counters + (task.first_slot * kCountersPerSlot));
+  ptx::prefetch_line(slot_of(args, task.first_slot + task.piece));
+  ptx::prefetch_line(args.problem.out.row(task.request.query_start, 0));
 }
 
 PW_INLINE void finish_together(const RunArgs& args, const Task& task, int warp,

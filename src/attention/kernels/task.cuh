@@ -48,7 +48,9 @@ struct alignas(16) Task : WorkItem {
     first_token_ = problem.group.quotient(first_row);
     last_token_ = problem.group.quotient(first_row + greater(rows, 1) - 1);
 
-    const StepRange all = StepRange::covering(find_keys(problem), step_keys());
+    live = {0, request.kv_len};
+    const StepRange all =
+        StepRange::covering(reads_every_key(problem) ? live : find_keys(problem), step_keys());
     const auto count = static_cast<u32>(all.count);
     const auto begin = static_cast<int>(u64{share_begin} * count / kWholeShare);
     steps = {all.first + begin, static_cast<int>(u64{share_end} * count / kWholeShare) - begin};
@@ -147,6 +149,14 @@ struct alignas(16) Task : WorkItem {
       least = lesser(least, value(token));
     }
     return warp_min(least);
+  }
+
+  /// The usual decode, for which there is nothing to find. A narrow tile has the request's last
+  /// token.
+  static PW_INLINE bool reads_every_key(const Problem& problem) {
+    return kConfig.kind == KernelKind::kNarrow && !kConfig.segmented && !has_feature(kItemMask) &&
+           problem.visibility.window_left == kNoWindow &&
+           problem.positions.first_query == nullptr && problem.positions.queries == nullptr;
   }
 
   /// Returns a range that covers every visible key, and notes what may be skipped within it.
