@@ -13,12 +13,17 @@ from pagewarp.bench._cases import AttentionCase
 from pagewarp.bench._timing import copies_for
 from pagewarp.bench._workload import Candidate, environment
 
+_QUICK_REQUESTS = 16
+
 
 class AttentionWorkload:
     """Standard normal data in shuffled pages. Copies hold equal values, so one reference serves."""
 
-    def __init__(self, case: AttentionCase, device: str = "cuda") -> None:
+    def __init__(self, case: AttentionCase, device: str = "cuda", *, quick: bool = False) -> None:
+        """With `quick`, only a sample of the requests is compared with the reference."""
         self.case = case
+        count = len(case.requests)
+        self._checked = _checks.sample_rows(count, _QUICK_REQUESTS if quick else count)
         self.device = device
         self._generator = torch.Generator(device).manual_seed(0)
         slots = case.page_size or 1  # Ragged KV is indexed like unshuffled pages of one token.
@@ -120,7 +125,8 @@ class AttentionWorkload:
         q, k, v = self.inputs[0]
         q = q.float()
         all_rows, exact = [], []
-        for request, (queries, _) in enumerate(self.case.requests):
+        for request in self._checked:
+            queries, _ = self.case.requests[request]
             sampled = torch.tensor(_checks.sample_rows(queries), device=self.device)
             rows = sampled + self._query_starts[request]
             own_k, own_v = self.tokens_of(k, request), self.tokens_of(v, request)

@@ -11,12 +11,12 @@ class WrongResultError(Exception):
     """An implementation's output is not that of the reference."""
 
 
-def sample_rows(count: int) -> list[int]:
+def sample_rows(count: int, most: int = _SAMPLED_ROWS) -> list[int]:
     """All rows if they are few; else the first, the last and a seeded draw of the rest."""
-    if count <= _SAMPLED_ROWS:
+    if count <= most:
         return list(range(count))
     draw = torch.randperm(count, generator=torch.Generator().manual_seed(count))
-    return sorted({0, count - 1, *draw[: _SAMPLED_ROWS - 2].tolist()})
+    return sorted({0, count - 1, *draw[: most - 2].tolist()})
 
 
 def exact_attention(

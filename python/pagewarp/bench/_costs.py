@@ -43,13 +43,13 @@ def run_host(case: CostCase) -> Measurement:
 
 
 def schedule_host(case: CostCase) -> Measurement:
-    candidate = _scheduler(case)
+    candidate = scheduler(AttentionWorkload(case.batch))
     error = candidate.check(lambda: candidate.call(0))
     return Measurement(host_time(lambda: candidate.call(0)), error)
 
 
 def schedule_gpu(case: CostCase) -> Measurement:
-    timer = GraphTimer(_scheduler(case), _SCHEDULES_IN_GRAPH)
+    timer = GraphTimer(scheduler(AttentionWorkload(case.batch)), _SCHEDULES_IN_GRAPH)
     return Measurement(timer.best(), timer.error)
 
 
@@ -81,12 +81,11 @@ def _first_call(case: CostCase, variables: dict[str, str]) -> Measurement:
     return Measurement(microseconds, error)
 
 
-def _scheduler(case: CostCase) -> Candidate:
+def scheduler(work: AttentionWorkload) -> Candidate:
     """Calls only `schedule`, which is checked by a run that follows it."""
-    work = AttentionWorkload(case.batch)
     plan = work.scheduled_plan()
     attention = work.candidate(plan)
-    query_indptr, kv_index, causal = work.query_indptr, work.kv_index(), case.batch.causal
+    query_indptr, kv_index, causal = work.query_indptr, work.kv_index(), work.case.causal
 
     def check(schedule: Callable[[], object]) -> float:
         plan.schedule(torch.zeros_like(query_indptr), kv_index)  # Forgets the batch.

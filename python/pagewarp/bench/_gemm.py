@@ -21,7 +21,7 @@ class GemmWorkload:
 
     def __init__(self, case: GemmCase, device: str) -> None:
         tokens, channels, depth = case.tokens, case.channels, case.depth
-        self.case, self._device = case, device
+        self.case, self.device = case, device
         self.flops = 2 * tokens * channels * depth
         self.bytes_moved = (tokens + channels) * depth + 2 * tokens * channels
         require_memory(device, self.bytes_moved)
@@ -38,8 +38,8 @@ class GemmWorkload:
             self.a_scales, self.weight_scales = self._scales(tokens, 1), self._scales(channels, 1)
         self.out = torch.empty(tokens, channels, dtype=torch.bfloat16, device=device)
         self._workspace = torch.empty(gemm_workspace_bytes(), dtype=torch.uint8, device=device)
-        self._rows = torch.tensor(sample_rows(tokens), device=device)
-        self._exact = self._reference()
+        self.rows = torch.tensor(sample_rows(tokens), device=device)
+        self.exact = self._reference()
 
     def candidate(self) -> Candidate:
         def call(copy: int) -> object:
@@ -57,21 +57,21 @@ class GemmWorkload:
             self.out.fill_(torch.nan)
             compute()
             bound = _FAST_ROW_BOUND if self.case.fast_sums else _ROW_BOUND
-            return check_rows(self.out, self._rows, self._exact, bound)
+            return check_rows(self.out, self.rows, self.exact, bound)
 
         return Candidate(call, check)
 
     def _operand(self, rows: int) -> torch.Tensor:
-        values = torch.randn(rows, self.case.depth, generator=self._generator, device=self._device)
+        values = torch.randn(rows, self.case.depth, generator=self._generator, device=self.device)
         if self.case.dtype == "int8":
             values.mul_(32).round_().clamp_(-128, 127)
         return values.to(getattr(torch, self.case.dtype))
 
     def _scales(self, *shape: int) -> torch.Tensor:
-        return 0.5 + torch.rand(shape, generator=self._generator, device=self._device)
+        return 0.5 + torch.rand(shape, generator=self._generator, device=self.device)
 
     def _reference(self) -> torch.Tensor:
-        a = self._scaled(self.a.float()[self._rows], self.a_scales[self._rows])
+        a = self._scaled(self.a.float()[self.rows], self.a_scales[self.rows])
         scales = self.weight_scales
         if self.case.kind == "fp8block":
             scales = scales.repeat_interleave(_BLOCK, 0)[: self.case.channels]

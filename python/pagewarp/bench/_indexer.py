@@ -1,6 +1,7 @@
 """Workloads for the sparse indexer: its logits, its selection and its schedule."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 
@@ -21,6 +22,7 @@ _CHANNELS = 128
 _E2M1 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 _FP8_BOUND, _FP4_BOUND = 2e-3, 1e-5  # Hopper's FP8 products keep about 14 bits.
 _CHECKED_ROWS = 8
+_WIDENED_KEYS = 1 << 20  # In float64 at a time.
 
 
 def _quantised(values: torch.Tensor, fp4: bool) -> tuple[torch.Tensor, torch.Tensor]:
@@ -103,17 +105,35 @@ class IndexerWorkload:
         rows = sample_rows(len(self._q))
         return [*rows[: -1 : -(-len(rows) // _CHECKED_ROWS)], rows[-1]]
 
+    @cached_property
+    def _reference(self) -> tuple[torch.Tensor, torch.Tensor]:
+        rows = self._checked_rows()
+        exact = self._weights.new_zeros(len(rows), self.shape.keys, dtype=torch.float64)
+        for line, row in zip(exact, rows, strict=True):
+            line[: self._ends[row]] = self._exact(row)
+        return torch.tensor(rows, device=exact.device), exact
+
+    def error_of(self, logits: torch.Tensor, bound: float) -> float:
+        """The worst error of a sampled row, over the keys that it sees."""
+        unused = torch.arange(self.shape.keys, device=logits.device) >= self._ends[:, None]
+        return check_rows(logits.masked_fill(unused, 0), *self._reference, bound)
+
+    def widened(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """The queries, the heads' weights and the keys in their order, as bfloat16."""
+        fp4 = self.shape.fp4
+        q = real_values(self._q, self._q_scales, fp4)
+        parts = zip(
+            *(torch.split(t, _WIDENED_KEYS) for t in (self._k, self._k_scales)), strict=True
+        )
+        k = torch.cat([real_values(data, scales, fp4).bfloat16() for data, scales in parts])
+        return q.bfloat16(), self._weights.bfloat16(), k
+
     def candidate(self) -> Candidate:
         return self._selection() if self.shape.picks else self._logits()
 
     def _logits(self) -> Candidate:
         q, q_scales = self._queries()
         out = self._weights.new_empty(len(q), self.shape.keys)
-        rows = torch.tensor(self._checked_rows(), device=q.device)
-        exact = out[rows].double().zero_()
-        for line, row in zip(exact, rows.tolist(), strict=True):
-            line[: self._ends[row]] = self._exact(row)
-        unused = torch.arange(self.shape.keys, device=q.device) >= self._ends[:, None]
 
         def call(copy: int) -> object:
             return indexer_logits(q, self._weights, self.keys[copy], q_scales=q_scales, out=out)
@@ -121,8 +141,7 @@ class IndexerWorkload:
         def check(compute: Callable[[], object]) -> float:
             out.fill_(torch.nan)
             compute()
-            bound = _FP4_BOUND if self.shape.fp4 else _FP8_BOUND
-            return check_rows(out.masked_fill(unused, 0), rows, exact, bound)
+            return self.error_of(out, _FP4_BOUND if self.shape.fp4 else _FP8_BOUND)
 
         return Candidate(call, check)
 

@@ -15,12 +15,13 @@ class LayerCase:
 
 @dataclass(frozen=True)
 class RopeCase:
-    """32 query heads and 8 KV heads of size 128."""
-
     name: str
     tokens: int
     table: bool = False  # Whether cosines and sines are read, and not computed.
     appends: bool = False
+    query_heads: int = 32
+    kv_heads: int = 8
+    head_dim: int = 128
 
 
 LAYERS: list[LayerCase | RopeCase] = [

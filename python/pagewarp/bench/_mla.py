@@ -74,9 +74,10 @@ class MlaWorkload:
 
         return self._checked(call, plan.take_status)
 
-    def error_of(self, out: torch.Tensor) -> float:
+    def error_of(self, out: torch.Tensor, bound: float | None = None) -> float:
         """The worst error of a sampled row. Raises WrongResultError if it is out of bounds."""
-        return _checks.check_rows(out, *self._reference, _checks.ATTENTION_BOUNDS[self.case.dtype])
+        bound = bound or _checks.ATTENTION_BOUNDS[self.case.dtype]
+        return _checks.check_rows(out, *self._reference, bound)
 
     def _sparse_candidate(self, slots: torch.Tensor) -> Candidate:
         size = sparse_mla_workspace_size(heads=self.case.heads, device=self.device)

@@ -59,7 +59,7 @@ class MoeWorkload:
 
     def __init__(self, case: MoeCase, device: str) -> None:
         tokens, experts, width, inner = case.tokens, case.experts, case.width, case.inner_width
-        self.case = case
+        self.case, self.device = case, device
         draws = torch.rand(tokens, experts, generator=torch.Generator().manual_seed(0))
         chosen, ids = draws.topk(case.picks)
         expert_bytes = int(3 * width * inner * _WEIGHT_BYTES[case.kind])
@@ -69,25 +69,25 @@ class MoeWorkload:
         self.copies = 1 if device == "cpu" else copies_for(self.bytes_moved)
 
         generator = torch.Generator(device).manual_seed(0)
-        self._ids, self._weights = ids.to(device, torch.int32), chosen.softmax(1).to(device)
-        self._x = torch.randn(tokens, width, generator=generator, device=device).bfloat16()
+        self.ids, self.weights = ids.to(device, torch.int32), chosen.softmax(1).to(device)
+        self.x = torch.randn(tokens, width, generator=generator, device=device).bfloat16()
         self._gate_up = _Matrices(case.kind, (experts, 2 * inner, width), generator)
         self._down = _Matrices(case.kind, (experts, width, inner), generator)
-        self._stored = self._gate_up.copies(self.copies), self._down.copies(self.copies)
-        self._out = torch.empty_like(self._x)
+        self.stored = self._gate_up.copies(self.copies), self._down.copies(self.copies)
+        self._out = torch.empty_like(self.x)
         size = expert_workspace_bytes(tokens, case.picks, width, inner)
         self._workspace = torch.empty(size, dtype=torch.uint8, device=device)
-        self._rows = torch.tensor(sample_rows(tokens), device=device)
-        self._exact = self._reference()
+        self.rows = torch.tensor(sample_rows(tokens), device=device)
+        self.exact = self._reference()
 
     def candidate(self) -> Candidate:
         def call(copy: int) -> object:
             return expert_layer(
-                self._x,
-                self._ids,
-                self._weights,
-                self._stored[0][copy],
-                self._stored[1][copy],
+                self.x,
+                self.ids,
+                self.weights,
+                self.stored[0][copy],
+                self.stored[1][copy],
                 gate_up_scales=self._gate_up.block_scales,
                 down_scales=self._down.block_scales,
                 out=self._out,
@@ -97,12 +97,12 @@ class MoeWorkload:
         def check(compute: Callable[[], object]) -> float:
             self._out.fill_(torch.nan)
             compute()
-            return check_rows(self._out, self._rows, self._exact, _ROW_BOUNDS[self.case.kind])
+            return check_rows(self._out, self.rows, self.exact, _ROW_BOUNDS[self.case.kind])
 
         return Candidate(call, check)
 
     def _reference(self) -> torch.Tensor:
-        x, ids, weights = (t[self._rows] for t in (self._x.double(), self._ids, self._weights))
+        x, ids, weights = (t[self.rows] for t in (self.x.double(), self.ids, self.weights))
         out = torch.zeros_like(x)
         for expert in set(ids.flatten().tolist()):
             gate, up = (x @ self._gate_up.exact(expert).T).chunk(2, 1)

@@ -1,4 +1,4 @@
-"""The workload of each kind of case that times one operation and has no peer."""
+"""The workload of each kind of case that times one operation."""
 
 from collections.abc import Callable
 from typing import Any

@@ -27,6 +27,7 @@ class PackedWorkload:
 
     def __init__(self, case: PackedCase, device: str) -> None:
         tokens, channels, depth = case.tokens, case.channels, case.depth
+        self.case, self.device = case, device
         self.flops = 2 * tokens * channels * depth
         weight_bytes = channels * (depth // 2 + 2 * depth // _GROUP)
         self.bytes_moved = weight_bytes + 2 * tokens * (depth + channels)
@@ -39,26 +40,27 @@ class PackedWorkload:
         scales = (
             (0.5 + torch.rand(channels, depth // _GROUP, generator=generator)) / 64
         ).bfloat16()
+        self.checkpoint = words, scales
         data = pack_weights(words, scales, format="compressed-tensors", group_size=_GROUP).data
         self._weights = [PackedWeights(data.to(device, copy=True)) for _ in range(self.copies)]
-        self._a = torch.randn(tokens, depth, generator=generator).to(device, torch.bfloat16)
-        self._out = self._a.new_empty(tokens, channels)
+        self.a = torch.randn(tokens, depth, generator=generator).to(device, torch.bfloat16)
+        self._out = self.a.new_empty(tokens, channels)
         self._workspace = data.new_empty(self._weights[0].workspace_bytes(tokens), device=device)
 
-        self._rows = torch.tensor(sample_rows(tokens), device=device)
-        sampled = self._a[self._rows].double()
+        self.rows = torch.tensor(sample_rows(tokens), device=device)
+        sampled = self.a[self.rows].double()
         parts = (torch.split(tensor.to(device), _REFERENCE_CHANNELS) for tensor in (words, scales))
-        self._exact = torch.cat([sampled @ _widen(*part).T for part in zip(*parts, strict=True)], 1)
+        self.exact = torch.cat([sampled @ _widen(*part).T for part in zip(*parts, strict=True)], 1)
 
     def candidate(self) -> Candidate:
         def call(copy: int) -> object:
             return packed_gemm(
-                self._a, self._weights[copy], out=self._out, workspace=self._workspace
+                self.a, self._weights[copy], out=self._out, workspace=self._workspace
             )
 
         def check(compute: Callable[[], object]) -> float:
             self._out.fill_(torch.nan)
             compute()
-            return check_rows(self._out, self._rows, self._exact, _ROW_BOUND)
+            return check_rows(self._out, self.rows, self.exact, _ROW_BOUND)
 
         return Candidate(call, check)

@@ -11,7 +11,6 @@ from pagewarp.bench._shaped import require_memory
 from pagewarp.bench._timing import copies_for
 from pagewarp.bench._workload import Candidate
 
-_HEADS, _KV_HEADS, _DIM = 32, 8, 128
 _POSITIONS = 8192
 
 
@@ -19,51 +18,55 @@ class RopeWorkload:
     """Slices of one projection, at random positions. A cache has its slots shuffled."""
 
     def __init__(self, case: RopeCase, device: str) -> None:
-        tokens = case.tokens
-        input_bytes = 2 * tokens * (_HEADS + _KV_HEADS * (1 + case.appends)) * _DIM
+        self.case = case
+        tokens, dim = case.tokens, case.head_dim
+        input_bytes = 2 * tokens * (case.query_heads + case.kv_heads * (1 + case.appends)) * dim
         self.flops = 0
         self.bytes_moved = 2 * input_bytes
         require_memory(device, self.bytes_moved)
         self.copies = 1 if device == "cpu" else copies_for(input_bytes)
         generator = torch.Generator(device).manual_seed(0)
-        heads = [_HEADS, _KV_HEADS, _KV_HEADS]
-        packed = torch.randn(tokens, sum(heads), _DIM, generator=generator, device=device)
-        self._inputs = [torch.split(packed.bfloat16(), heads, 1) for _ in range(self.copies)]
-        self._outs = [part.new_empty(part.shape) for part in self._inputs[0]]
-        self._positions = torch.randint(_POSITIONS, (tokens,), generator=generator, device=device)
-        self._slots = torch.randperm(tokens, generator=generator, device=device)
-        frequencies = 1e4 ** (torch.arange(0, _DIM, 2, device=device).double() / -_DIM)
+        heads = [case.query_heads, case.kv_heads, case.kv_heads]
+        packed = torch.randn(tokens, sum(heads), dim, generator=generator, device=device)
+        self.inputs = [torch.split(packed.bfloat16(), heads, 1) for _ in range(self.copies)]
+        self._outs = [part.new_empty(part.shape) for part in self.inputs[0]]
+        self.positions = torch.randint(_POSITIONS, (tokens,), generator=generator, device=device)
+        self.slots = torch.randperm(tokens, generator=generator, device=device)
+        frequencies = 1e4 ** (torch.arange(0, dim, 2, device=device).double() / -dim)
         angles = torch.arange(_POSITIONS, device=device).outer(frequencies)
-        self._cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
-        self._table = self._cos_sin.float() if case.table else None
-        self._appends = case.appends
+        self.cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
+        self._table = self.cos_sin.float() if case.table else None
 
     def candidate(self) -> Candidate:
         return Candidate(self._call, self._check)
 
     def _call(self, copy: int) -> object:
-        (q, k, v), (q_out, k_out, v_out) = self._inputs[copy], self._outs
+        (q, k, v), (q_out, k_out, v_out) = self.inputs[copy], self._outs
         return apply_rope(
             q,
             k,
-            self._positions,
+            self.positions,
             cos_sin=self._table,
             q_out=q_out,
-            k_out=None if self._appends else k_out,
-            cache=RopeCache(v, k_out, v_out, self._slots) if self._appends else None,
+            k_out=None if self.case.appends else k_out,
+            cache=RopeCache(v, k_out, v_out, self.slots) if self.case.appends else None,
         )
 
     def _check(self, compute: Callable[[], object]) -> float:
         for out in self._outs:
             out.fill_(torch.nan)
         compute()
-        rows = sampled_rows(self._slots)
-        (q, k, v), (q_out, k_out, v_out) = self._inputs[0], self._outs
-        cos, sin = self._cos_sin[self._positions[rows], None].chunk(2, 2)
+        return self.error_of(*self._outs)
+
+    def error_of(self, q_out: torch.Tensor, k_out: torch.Tensor, v_out: torch.Tensor) -> float:
+        """With a cache, the last two are its rows. Otherwise `v_out` is not read."""
+        rows = sampled_rows(self.slots)
+        q, k, v = self.inputs[0]
+        cos, sin = self.cos_sin[self.positions[rows], None].chunk(2, 2)
         a, b = torch.cat([q[rows], k[rows]], 1).chunk(2, 2)
         exact = [torch.cat([a * cos - b * sin, b * cos + a * sin], 2)]
-        got = [q_out[rows], k_out[self._slots[rows] if self._appends else rows]]
-        if self._appends:
+        got = [q_out[rows], k_out[self.slots[rows] if self.case.appends else rows]]
+        if self.case.appends:
             exact.append(v[rows].double())
-            got.append(v_out[self._slots[rows]])
+            got.append(v_out[self.slots[rows]])
         return checked_error(torch.cat(got, 1), torch.cat(exact, 1), BOUND)

@@ -20,9 +20,10 @@ from pagewarp.bench._cases import (
 )
 from pagewarp.bench._deepseek_cases import IndexerCase
 from pagewarp.bench._operations import workload_of
-from pagewarp.bench._peers import attention_peers, dense_sdpa
+from pagewarp.bench._peers import dense_sdpa
 from pagewarp.bench._report import OURS, Measurement, Result, describe
 from pagewarp.bench._timing import GraphTimer
+from pagewarp.bench._torch_peers import peers_of
 from pagewarp.bench._workload import Candidate, Workload
 
 Jobs = dict[str, Callable[[], Measurement]]  # By implementation.
@@ -84,10 +85,7 @@ def run_case(case: Case, *, with_peers: bool) -> Iterator[Result]:
 def _jobs(case: Case, *, with_peers: bool) -> Jobs:
     match case:
         case AttentionCase():
-            work = AttentionWorkload(case)
-            set_ups: dict[str, Callable[[], Candidate]] = {OURS: work.candidate}
-            set_ups |= attention_peers(work) if with_peers else {}
-            return {impl: partial(_on_gpu, work, set_up) for impl, set_up in set_ups.items()}
+            return _gpu_jobs(AttentionWorkload(case), with_peers=with_peers)
         case IndexerCase(schedule=True):
             return {OURS: partial(_costs.indexer_schedule_gpu, case.shape)}
         case CalibrationCase():
@@ -105,8 +103,12 @@ def _jobs(case: Case, *, with_peers: bool) -> Jobs:
         case CostCase():
             return {OURS: partial(_GPU_COSTS[case.kind], case)}
         case _:
-            own = workload_of(case, "cuda")
-            return {OURS: partial(_on_gpu, own, own.candidate)}
+            return _gpu_jobs(workload_of(case, "cuda"), with_peers=with_peers)
+
+
+def _gpu_jobs(work: Workload, *, with_peers: bool) -> Jobs:
+    set_ups = {OURS: work.candidate, **(peers_of(work) if with_peers else {})}
+    return {impl: partial(_on_gpu, work, set_up) for impl, set_up in set_ups.items()}
 
 
 def _on_gpu(work: Workload, set_up: Callable[[], Candidate]) -> Measurement:

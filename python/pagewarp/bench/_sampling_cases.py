@@ -11,6 +11,7 @@ class SamplingCase:
     top_p: float
     vocabulary: int = 128256
     dtype: str = "float32"
+    filters: bool = False  # Whether `filter_scores` is timed, and not `sample`.
 
 
 SAMPLING = [

@@ -26,7 +26,7 @@ class SparseWorkload:
 
     def __init__(self, case: SparseCase, device: str) -> None:
         tokens, channels, depth = case.tokens, case.channels, case.depth
-        self.case, self._device = case, device
+        self.case, self.device = case, device
         self.flops = 2 * tokens * channels * depth  # Those of the dense product.
         require_memory(device, (2 * tokens + channels) * depth + 2 * tokens * channels)
         self._generator = torch.Generator(device).manual_seed(0)
@@ -74,7 +74,7 @@ class SparseWorkload:
             packed = pack_sparse_int4(
                 stored.cpu(), scales.cpu(), format="compressed-tensors", group_size=_GROUP
             )
-        return packed.to(self._device), products.T
+        return packed.to(self.device), products.T
 
     def _fp8_part(self, channels: int) -> _Part:
         values, scales = self._pruned(channels).to(torch.float8_e4m3fn), self._scales(channels, 1)
@@ -89,11 +89,11 @@ class SparseWorkload:
 
     def _pruned(self, channels: int) -> torch.Tensor:
         shape = (channels, self.case.depth // 4)
-        picks = torch.randint(len(_PAIRS), shape, generator=self._generator, device=self._device)
-        return self._normal(channels) * torch.tensor(_PAIRS, device=self._device)[picks].flatten(1)
+        picks = torch.randint(len(_PAIRS), shape, generator=self._generator, device=self.device)
+        return self._normal(channels) * torch.tensor(_PAIRS, device=self.device)[picks].flatten(1)
 
     def _normal(self, rows: int) -> torch.Tensor:
-        return torch.randn(rows, self.case.depth, generator=self._generator, device=self._device)
+        return torch.randn(rows, self.case.depth, generator=self._generator, device=self.device)
 
     def _scales(self, *shape: int) -> torch.Tensor:
-        return 0.5 + torch.rand(shape, generator=self._generator, device=self._device)
+        return 0.5 + torch.rand(shape, generator=self._generator, device=self.device)

@@ -23,18 +23,18 @@ class TopKWorkload:
         self.copies = 1 if device == "cpu" else copies_for(input_bytes)
         generator = torch.Generator(device).manual_seed(0)
         scores = torch.randn(rows, columns, generator=generator, device=device)
-        self._inputs = [scores.to(getattr(torch, dtype), copy=True) for _ in range(self.copies)]
-        self._k = k
+        self.inputs = [scores.to(getattr(torch, dtype), copy=True) for _ in range(self.copies)]
+        self.k = k
 
     def candidate(self) -> Candidate:
-        scores = self._inputs[0]
-        best = scores.sort(descending=True, stable=True).indices[:, : self._k]
-        exact = torch.full((len(scores), self._k), -1, dtype=torch.int32, device=scores.device)
+        scores = self.inputs[0]
+        best = scores.sort(descending=True, stable=True).indices[:, : self.k]
+        exact = torch.full((len(scores), self.k), -1, dtype=torch.int32, device=scores.device)
         exact[:, : best.shape[1]] = best.sort().values
         out = torch.empty_like(exact)
 
         def call(copy: int) -> object:
-            return top_k(self._inputs[copy], self._k, out=out)
+            return top_k(self.inputs[copy], self.k, out=out)
 
         def check(compute: Callable[[], object]) -> float:
             out.fill_(-2)
