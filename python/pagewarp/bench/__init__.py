@@ -7,9 +7,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from pagewarp import _trace
-from pagewarp.bench import _csv, _flags, _plot, _report
+from pagewarp import _precompile, _trace
+from pagewarp.bench import _csv, _flags, _plot, _report, _sweep
 from pagewarp.bench._cases import Case, select_cases
+from pagewarp.bench._sweep import records
+from pagewarp.bench._sweep.report import failed, report
 
 __all__ = ["add_arguments", "main"]
 
@@ -31,6 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_file("--trace", "run the calls that PAGEWARP_TRACE recorded there instead")
     add_file("--testlist", "run one case for each line of FlashInfer's flags instead")
+    parser.add_argument(
+        "--sweep",
+        action="store_true",
+        help="time several hundred other shapes once each, and report the cliffs; "
+        "--cases chooses among them",
+    )
+    add_file("--report", "print the report of a sweep again from its --json; needs no GPU")
     parser.add_argument("--peers", action="store_true", help="also time the installed peers")
     add_file("--json", "write the results there too")
     add_file("--output_path", "write FlashInfer's CSV there; for --routine and --testlist")
@@ -40,6 +49,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     """Returns 0, or 1 if one of pagewarp's cases failed, or 2 if nothing could be run."""
+    if args.sweep or args.report:
+        return _sweep_or_report(args)
     try:
         _check_outputs(args)
         items = _select(args)
@@ -64,6 +75,32 @@ def main(args: argparse.Namespace) -> int:
     if args.plot:
         _plot.draw(results, _suite.fp8_cases(items), args.plot)
     return int(any(result.failure and result.impl == _report.OURS for result in results))
+
+
+def _sweep_or_report(args: argparse.Namespace) -> int:
+    try:
+        _check_sweep_flags(args)
+        if args.report:
+            measured = records.read("--report", args.report)
+        else:
+            _check_outputs(args)
+            shapes = _sweep.select(args.cases or ["*"])
+            _check_requirements(args, len(shapes))
+            if not (archs := _precompile._archs_present()):
+                raise ValueError("--sweep needs a GPU")
+            measured = _sweep.run(shapes, archs[0], args.json)
+    except ValueError as error:
+        return _refuse(str(error))
+    print(report(measured))
+    return int(failed(measured))
+
+
+def _check_sweep_flags(args: argparse.Namespace) -> None:
+    others = ["trace", "testlist", "output_path", "plot"]
+    others += ["sweep", "cases", "json", "peers"] if args.report else []
+    if given := [*(name for name in others if getattr(args, name)), *_flags.given(args)]:
+        flag = "--report" if args.report else "--sweep"
+        raise ValueError(f"{flag} and --{given[0]} do not go together")
 
 
 def _select(args: argparse.Namespace) -> Sequence[_Item]:

@@ -59,6 +59,11 @@ class GraphTimer:
                 candidate.call(call % copies)
         self.error = candidate.check(self._graph.replay)
 
+    @property
+    def calls(self) -> int:
+        """In one replay."""
+        return self._calls
+
     def samples(self, count: int, warm: int, rest_seconds: float = REST_SECONDS) -> list[float]:
         """One for each of `count` replays."""
         replays = gpu_samples(lambda _: self._graph.replay(), count, warm, rest_seconds)
