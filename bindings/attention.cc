@@ -12,22 +12,17 @@
 #include "export.h"
 #include "kernels.h"
 #include "options.h"
+#include "shared_plan.h"
 #include "spec.h"
 #include "variant.h"
 
 namespace pagewarp::bindings {
 namespace {
 
-/// Calls run without the GIL, so the lock keeps two Python threads from corrupting one plan.
-struct SharedPlan {
-  SharedPlan(const AttentionSpec& spec, const TensorView& workspace) : plan(spec, workspace) {}
-
-  AttentionPlan plan;
-  std::mutex mutex;
-};
+using SharedAttention = SharedPlan<AttentionPlan>;
 
 template <KvIndex (*ReadKv)(Arguments&)>
-ffi::Function bind_schedule(const std::shared_ptr<SharedPlan>& shared) {
+ffi::Function bind_schedule(const std::shared_ptr<SharedAttention>& shared) {
   return closure("attention.schedule", [shared](Arguments& in) {
     const TensorView query_indptr = in.tensor("query_indptr");
     const KvIndex kv = ReadKv(in);
@@ -38,7 +33,7 @@ ffi::Function bind_schedule(const std::shared_ptr<SharedPlan>& shared) {
   });
 }
 
-ffi::Function bind_run(const std::shared_ptr<SharedPlan>& shared) {
+ffi::Function bind_run(const std::shared_ptr<SharedAttention>& shared) {
   return closure("attention.run", [shared](Arguments& in) {
     const AttentionTensors tensors = read_tensors(in);
     const RunOptions options(in);
@@ -47,24 +42,15 @@ ffi::Function bind_run(const std::shared_ptr<SharedPlan>& shared) {
   });
 }
 
-/// The FFI learns a framework's stream only from a tensor argument, so this takes the workspace.
-ffi::Function bind_take_status(const std::shared_ptr<SharedPlan>& shared) {
-  return closure("attention.take_status", [shared](Arguments& in) {
-    const Device device = in.optional_tensor("workspace").device;
-    const std::scoped_lock lock(shared->mutex);
-    return shared->plan.take_status(current_stream(device));
-  });
-}
-
 /// Returns the plan's methods, which own it together, then the row size and type of its output.
 ffi::Array<ffi::Any> make_plan(Arguments& in) {
   const AttentionSpec spec = attn::check_spec(in.check(), read_spec(in));
-  const auto shared = std::make_shared<SharedPlan>(spec, in.optional_tensor("workspace"));
+  const auto shared = std::make_shared<SharedAttention>(spec, in.optional_tensor("workspace"));
   return {bind_schedule<read_page_lists>(shared),
           bind_schedule<read_block_table>(shared),
           bind_schedule<read_ragged>(shared),
           bind_run(shared),
-          bind_take_status(shared),
+          bind_take_status("attention.take_status", shared),
           spec.value_dim,
           dtype_name(spec.out_dtype.value_or(spec.dtype))};
 }

@@ -1,11 +1,11 @@
 // The arguments that attention and cascades read alike.
 #pragma once
 
-#include <map>
+#include <algorithm>
 #include <string>
 
 #include "arguments.h"
-#include "attention/kernels/features.h"
+#include "attention/feature_names.h"
 #include "pagewarp/attention.h"
 
 namespace pagewarp::bindings {
@@ -30,22 +30,12 @@ inline AttentionTensors read_tensors(Arguments& in) {
 
 /// Takes all the remaining arguments.
 inline u32 read_features(Arguments& in) {
-  static const std::map<std::string, attn::Feature> kFeatures = {
-      {"soft_cap", attn::kSoftCap},
-      {"alibi", attn::kAlibi},
-      {"rope", attn::kRope},
-      {"key_scales", attn::kKeyScales},
-      {"value_scales", attn::kValueScales},
-      {"custom_mask", attn::kCustomMask},
-      {"tree_mask", attn::kTreeMask},
-      {"item_mask", attn::kItemMask},
-      {"block_mask", attn::kBlockMask}};
   u32 features = 0;
   while (!in.at_end()) {
     const std::string name = in.text("a feature");
-    const auto found = kFeatures.find(name);
-    if (found == kFeatures.end()) in.check().fail("'" + name + "' is not a feature");
-    features |= found->second;
+    const auto* found = std::ranges::find(attn::kFeatureNames, name, &attn::FeatureName::name);
+    if (found == attn::kFeatureNames.end()) in.check().fail("'" + name + "' is not a feature");
+    features |= found->feature;
   }
   return features;
 }

@@ -1,4 +1,4 @@
-// Reads an enumerator that Python passes by name.
+// Reads enumerators that Python passes by name.
 #pragma once
 
 #include <algorithm>
@@ -7,6 +7,9 @@
 #include <string_view>
 
 #include "arguments.h"
+#include "pagewarp/kv_layout.h"
+#include "pagewarp/layers.h"
+#include "pagewarp/top_k.h"
 
 namespace pagewarp::bindings {
 
@@ -22,6 +25,18 @@ Enum read_choice(Arguments& in, const char* name, std::initializer_list<std::str
     listed.append("'").append(choice).append("'");
   }
   in.check().fail(std::string(name) + " is '" + std::string(text) + "'; it must be " + listed);
+}
+
+inline KvLayout read_layout(Arguments& in) {
+  return read_choice<KvLayout>(in, "layout", {"NHD", "HND"});
+}
+
+inline TieBreak read_ties(Arguments& in) {
+  return read_choice<TieBreak>(in, "ties", {"lower", "higher"});
+}
+
+inline Activation read_activation(Arguments& in) {
+  return read_choice<Activation>(in, "activation", {"silu", "gelu", "gelu_tanh"});
 }
 
 }  // namespace pagewarp::bindings

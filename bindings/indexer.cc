@@ -2,9 +2,9 @@
 #include "pagewarp/indexer.h"
 
 #include <cstdint>
-#include <string>
 #include <vector>
 
+#include "choice.h"
 #include "export.h"
 #include "indexer/checks.h"
 #include "indexer/choose.h"
@@ -63,13 +63,6 @@ ffi::Array<std::int64_t> workspace_size(Arguments& in) {
   const int rows = in.integer("rows");
   const WorkspaceSize size = indexer_select_workspace_size(device, rows, in.integer("max_keys"));
   return {static_cast<std::int64_t>(size.minimum), static_cast<std::int64_t>(size.preferred)};
-}
-
-TieBreak read_ties(Arguments& in) {
-  const ffi::String name = in.text("ties");
-  if (name == "lower") return TieBreak::kLowerIndex;
-  if (name == "higher") return TieBreak::kHigherIndex;
-  in.check().fail("ties is '" + std::string(name) + "'; it must be 'lower' or 'higher'");
 }
 
 void select(Arguments& in) {

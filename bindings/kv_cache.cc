@@ -3,11 +3,11 @@
 
 #include <array>
 
+#include "choice.h"
 #include "core/element.h"
 #include "export.h"
 #include "kernels.h"
 #include "kv_cache/cuda.h"
-#include "options.h"
 
 namespace pagewarp::bindings {
 namespace {

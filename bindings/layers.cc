@@ -35,7 +35,7 @@ void run_norm(Arguments& in) {
 
 void run_gate(Arguments& in) {
   const TensorView x = in.tensor("x");
-  const auto activation = read_choice<Activation>(in, "activation", {"silu", "gelu", "gelu_tanh"});
+  const Activation activation = read_activation(in);
   gated_activation(x, read_output(in), activation, current_stream(x.device));
 }
 

@@ -13,6 +13,7 @@
 #include "mla/checks.h"
 #include "mla/sources.h"
 #include "mla_cache.h"
+#include "shared_plan.h"
 
 namespace pagewarp::bindings {
 namespace {
@@ -43,16 +44,10 @@ MlaOptions read_mla_options(Arguments& in) {
           .out_scale = in.scale("out_scale")};
 }
 
-/// Calls run without the GIL, so the lock keeps two Python threads from corrupting one plan.
-struct SharedPlan {
-  SharedPlan(const MlaSpec& spec, const TensorView& workspace) : plan(spec, workspace) {}
-
-  MlaPlan plan;
-  std::mutex mutex;
-};
+using SharedMla = SharedPlan<MlaPlan>;
 
 template <KvIndex (*ReadKv)(Arguments&)>
-ffi::Function bind_schedule(const std::shared_ptr<SharedPlan>& shared) {
+ffi::Function bind_schedule(const std::shared_ptr<SharedMla>& shared) {
   return closure("mla.schedule", [shared](Arguments& in) {
     const TensorView query_indptr = in.tensor("query_indptr");
     const KvIndex kv = ReadKv(in);
@@ -62,7 +57,7 @@ ffi::Function bind_schedule(const std::shared_ptr<SharedPlan>& shared) {
   });
 }
 
-ffi::Function bind_run(const std::shared_ptr<SharedPlan>& shared) {
+ffi::Function bind_run(const std::shared_ptr<SharedMla>& shared) {
   return closure("mla.run", [shared](Arguments& in) {
     const MlaTensors tensors = read_mla_tensors(in);
     MlaOptions options = read_mla_options(in);
@@ -72,21 +67,12 @@ ffi::Function bind_run(const std::shared_ptr<SharedPlan>& shared) {
   });
 }
 
-/// The FFI learns a framework's stream only from a tensor argument, so this takes the workspace.
-ffi::Function bind_take_status(const std::shared_ptr<SharedPlan>& shared) {
-  return closure("mla.take_status", [shared](Arguments& in) {
-    const Device device = in.optional_tensor("workspace").device;
-    const std::scoped_lock lock(shared->mutex);
-    return shared->plan.take_status(current_stream(device));
-  });
-}
-
 /// Returns the plan's methods, which own it together.
 ffi::Array<ffi::Any> make_plan(Arguments& in) {
   const MlaSpec spec = read_mla_spec(in);
-  const auto shared = std::make_shared<SharedPlan>(spec, in.optional_tensor("workspace"));
+  const auto shared = std::make_shared<SharedMla>(spec, in.optional_tensor("workspace"));
   return {bind_schedule<read_page_lists>(shared), bind_schedule<read_block_table>(shared),
-          bind_run(shared), bind_take_status(shared)};
+          bind_run(shared), bind_take_status("mla.take_status", shared)};
 }
 
 ffi::Array<ffi::Any> workspace_size(Arguments& in) {

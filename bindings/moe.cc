@@ -1,7 +1,6 @@
-// pagewarp/moe.h through the FFI. python/pagewarp/_moe.py passes the same arguments.
+// `expert_layer` through the FFI. python/pagewarp/_moe.py passes the same arguments.
 #include "pagewarp/moe.h"
 
-#include <array>
 #include <cstdint>
 #include <string>
 
@@ -14,44 +13,9 @@
 #include "packed.h"
 #include "packed/header.h"
 #include "packed/product.h"
-#include "routing/checks.h"
-#include "routing/run.h"
 
 namespace pagewarp::bindings {
 namespace {
-
-Scoring read_scoring(Arguments& in) {
-  return read_choice<Scoring>(in, "scoring", {"softmax", "sigmoid", "identity"});
-}
-
-Activation read_activation(Arguments& in) {
-  return read_choice<Activation>(in, "activation", {"silu", "gelu", "gelu_tanh"});
-}
-
-void route(Arguments& in) {
-  const int picks = in.integer("picks");
-  const RoutingTensors tensors{.logits = in.tensor("logits"),
-                               .bias = in.optional_tensor("bias"),
-                               .ids = in.tensor("ids"),
-                               .weights = in.tensor("weights")};
-  const RoutingOptions options{.scoring = read_scoring(in),
-                               .renormalize = in.flag("renormalize"),
-                               .scale = static_cast<float>(in.real("scale")),
-                               .groups = in.integer("groups"),
-                               .kept_groups = in.integer("kept_groups")};
-  const TensorView places = in.optional_tensor("token_expert_indices");
-  in.check().range("picks", picks, 1, routing::kMaxPicks);
-  routing::Routing call = routing::check_routing(in.check(), tensors, options);
-  const Axis tokens{"tokens", call.problem.tokens};
-  in.check().shape("ids", tensors.ids, {tokens, {"picks", picks}});
-  if (places.given()) {
-    in.check().tensor("token_expert_indices", places, call.device, DType::kInt32,
-                      {tokens, {"picks", picks}});
-    in.check().contiguous("token_expert_indices", places);
-    call.problem.places = static_cast<int*>(places.data);
-  }
-  routing::run(call, current_stream(call.device));
-}
 
 /// Takes three arguments: whether they are packed, and then two as each kind has.
 ExpertWeights read_weights(Arguments& in, const char* name, const char* scales_name) {
@@ -89,17 +53,6 @@ std::int64_t workspace_bytes(Arguments& in) {
   return static_cast<std::int64_t>(expert_workspace_bytes(tokens, picks, width, inner_width));
 }
 
-ffi::Array<ffi::Any> routing_kernels(Arguments& in) {
-  const DeviceLimits limits = read_limits(in);
-  RoutingTensors tensors{.logits = {.dtype = in.dtype("dtype")}};
-  if (const auto bias = in.optional_dtype("bias_dtype")) tensors.bias = {.dtype = *bias, .rank = 1};
-  tensors.weights.dtype = in.dtype("weight_dtype");
-  const int experts = in.integer("experts");
-  const RoutingOptions options{.scoring = read_scoring(in), .groups = in.integer("groups")};
-  return describe_kernels(std::array{
-      kernel_source(routing::check_config(in.check(), tensors, experts, options), limits)});
-}
-
 enum class Stored : std::uint8_t { kPlain, kInt4, kInt8, kBlockFp8 };
 
 ffi::Array<ffi::Any> expert_kernels(Arguments& in) {
@@ -133,10 +86,8 @@ ffi::Array<ffi::Any> expert_kernels(Arguments& in) {
 
 }  // namespace
 
-PW_EXPORT(route_tokens, "route_tokens", route)
 PW_EXPORT(expert_layer, "expert_layer", run_experts)
 PW_EXPORT(expert_workspace_bytes, "expert_workspace_bytes", workspace_bytes)
-PW_EXPORT(route_tokens_kernels, "route_tokens.kernels", routing_kernels)
 PW_EXPORT(expert_layer_kernels, "expert_layer.kernels", expert_kernels)
 
 }  // namespace pagewarp::bindings

@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "choice.h"
 #include "variant.h"
 
 namespace pagewarp::bindings {
@@ -114,13 +115,6 @@ std::string_view take_name(std::string_view& names) {
 }
 
 }  // namespace
-
-KvLayout read_layout(Arguments& in) {
-  const ffi::String layout = in.text("layout");
-  if (layout == "NHD") return KvLayout::kNHD;
-  if (layout == "HND") return KvLayout::kHND;
-  in.check().fail("layout is '" + std::string(layout) + "'; it must be 'NHD' or 'HND'");
-}
 
 RunOptions::RunOptions(Arguments& in)
     : options_{.causal = in.flag("causal"),

@@ -8,8 +8,6 @@
 
 namespace pagewarp::bindings {
 
-KvLayout read_layout(Arguments& in);
-
 /// Reads the last arguments of a call: `causal`, `scale` and `layout`, then perhaps a string of
 /// further names with commas between them, and one value for each name.
 class RunOptions {

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "choice.h"
 #include "core/element.h"
 #include "export.h"
 #include "gemm/sources.h"
@@ -33,13 +34,8 @@ const PackedInfo& read_info(Arguments& in, const char* name) {
 }
 
 CheckpointFormat read_format(Arguments& in) {
-  const ffi::String name = in.text("format");
-  if (name == "gptq") return CheckpointFormat::kGptq;
-  if (name == "gptq_v2") return CheckpointFormat::kGptqV2;
-  if (name == "awq") return CheckpointFormat::kAwq;
-  if (name == "compressed-tensors") return CheckpointFormat::kCompressedTensors;
-  in.check().fail("format is '" + std::string(name) +
-                  "'; it must be 'gptq', 'gptq_v2', 'awq' or 'compressed-tensors'");
+  return read_choice<CheckpointFormat>(in, "format",
+                                       {"gptq", "gptq_v2", "awq", "compressed-tensors"});
 }
 
 /// Configurations write a whole row as -1.

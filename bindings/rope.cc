@@ -3,10 +3,10 @@
 
 #include <array>
 
+#include "choice.h"
 #include "core/element.h"
 #include "export.h"
 #include "kernels.h"
-#include "options.h"
 #include "rope/cuda.h"
 
 namespace pagewarp::bindings {

@@ -2,9 +2,9 @@
 #include "pagewarp/sampling.h"
 
 #include <cstdint>
-#include <string>
 #include <vector>
 
+#include "choice.h"
 #include "core/element.h"
 #include "export.h"
 #include "kernels.h"
@@ -14,11 +14,7 @@ namespace pagewarp::bindings {
 namespace {
 
 ScoreKind read_kind(Arguments& in, const char* name) {
-  const ffi::String kind = in.text(name);
-  if (kind == "logits") return ScoreKind::kLogits;
-  if (kind == "probs") return ScoreKind::kProbabilities;
-  in.check().fail(std::string(name) + " is '" + std::string(kind) +
-                  "'; it must be 'logits' or 'probs'");
+  return read_choice<ScoreKind>(in, name, {"logits", "probs"});
 }
 
 PerRow<float> read_real(Arguments& in, const char* name) {

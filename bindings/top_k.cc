@@ -2,8 +2,8 @@
 #include "pagewarp/top_k.h"
 
 #include <array>
-#include <string>
 
+#include "choice.h"
 #include "core/element.h"
 #include "export.h"
 #include "kernels.h"
@@ -11,13 +11,6 @@
 
 namespace pagewarp::bindings {
 namespace {
-
-TieBreak read_ties(Arguments& in) {
-  const ffi::String name = in.text("ties");
-  if (name == "lower") return TieBreak::kLowerIndex;
-  if (name == "higher") return TieBreak::kHigherIndex;
-  in.check().fail("ties is '" + std::string(name) + "'; it must be 'lower' or 'higher'");
-}
 
 void select(Arguments& in) {
   const int k = in.integer("k");

@@ -12,9 +12,8 @@ std::string shape_of(const char* name, const TensorView& tensor) {
   return name + (" has shape " + shape_string(tensor));
 }
 
-i64 stride_bytes(const TensorView& tensor, int axis) {
-  if (is_empty(tensor) || tensor.shape[axis] == 1) return 0;
-  return tensor.strides[axis] * dtype_bytes(tensor.dtype);
+i64 mask_stride(const TensorView& mask, int axis) {
+  return is_empty(mask) ? 0 : stride_bytes(mask, axis);
 }
 
 /// Each method checks one option, and adds it to the problem.
@@ -69,7 +68,7 @@ class RequestOptions {
                   std::to_string(width) +
                   " for max_query_len=" + std::to_string(spec_.max_query_len));
     }
-    problem_.masks.tree = {{data, packed}, stride_bytes(rows, 0)};
+    problem_.masks.tree = {{data, packed}, mask_stride(rows, 0)};
     problem_.features |= kTreeMask;
   }
 
@@ -82,7 +81,7 @@ class RequestOptions {
                                 {DType::kInt32, DType::kUInt16}, {{"requests"}, {"width"}});
     cover("item_mask.prefix_lens", mask.prefix_lens, mask.prefix_lens.shape[0]);
     cover("item_mask.item_positions", positions, positions.shape[0]);
-    items.row_stride = stride_bytes(positions, 0);
+    items.row_stride = mask_stride(positions, 0);
     items.width = positions.shape[1];
     items.narrow_positions = positions.dtype == DType::kUInt16;
     problem_.features |= kItemMask;
@@ -100,8 +99,8 @@ class RequestOptions {
       return static_cast<int>(std::min<std::int64_t>(blocks.shape[axis], kMaxKvLen));
     };
     problem_.masks.blocks = {.blocks = data,
-                             .request_stride = stride_bytes(blocks, 0),
-                             .row_stride = stride_bytes(blocks, 1),
+                             .request_stride = mask_stride(blocks, 0),
+                             .row_stride = mask_stride(blocks, 1),
                              .query_blocks = count(1),
                              .key_blocks = count(2),
                              .block_queries = Divisor::of(mask.block_queries),
@@ -117,9 +116,7 @@ class RequestOptions {
   [[nodiscard]] const T* array(const char* name, const TensorView& tensor,
                                std::initializer_list<DType> dtypes,
                                std::initializer_list<Axis> axes) const {
-    check_.shape(name, tensor, axes);
-    check_.dtype(name, tensor, dtypes);
-    check_.on_device(name, tensor, spec_.device);
+    check_.tensor(name, tensor, spec_.device, dtypes, axes);
     check_.rows(name, tensor, dtype_bytes(tensor.dtype));
     return static_cast<const T*>(tensor.data);
   }

@@ -1,18 +1,10 @@
 #include "attention/check_scale.h"
 
-#include <algorithm>
 #include <cstdint>
-#include <span>
 #include <string>
 
 namespace pagewarp::attn {
 namespace {
-
-bool has_one_element(const TensorView& tensor) {
-  return tensor.rank <= TensorView::kMaxRank &&
-         std::ranges::all_of(std::span(tensor.shape).first(tensor.rank),
-                             [](std::int64_t size) { return size == 1; });
-}
 
 bool has_one_for_each_token(const TensorView& tensor, const TensorView& data, int head_axis) {
   if (tensor.rank != data.rank - 1) return false;

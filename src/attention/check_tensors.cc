@@ -11,23 +11,13 @@ namespace {
 struct RowFormat {
   DType dtype;
   Axis axis;
-
-  /// Dense rows of an odd multiple of 8 bytes cannot all be aligned to 16.
-  [[nodiscard]] int alignment_bytes() const {
-    return axis.size * dtype_bytes(dtype) % 16 == 0 ? 16 : 8;
-  }
 };
-
-HeadRows head_rows(const TensorView& tensor) {
-  const KvRows rows = rows_of(tensor, kTokenRows);
-  return {static_cast<u8*>(tensor.data), rows.slot_stride, rows.head_stride};
-}
 
 HeadRows check_head_rows(const Checker& check, const AttentionSpec& spec, const char* name,
                          const TensorView& tensor, std::int64_t tokens, RowFormat row) {
   check.tensor(name, tensor, spec.device, row.dtype,
                {{"tokens", tokens}, {"query_heads", spec.query_heads}, row.axis});
-  check.rows(name, tensor, row.alignment_bytes());
+  check_row_alignment(check, name, tensor);
   return head_rows(tensor);
 }
 
@@ -66,7 +56,7 @@ KvRows check_kv_rows(const Checker& check, const AttentionSpec& spec, const char
     axes.head == 1 ? require({outer, heads, slots, row.axis})
                    : require({outer, slots, heads, row.axis});
   }
-  check.rows(name, tensor, row.alignment_bytes());
+  check_row_alignment(check, name, tensor);
   return rows_of(tensor, axes);
 }
 

@@ -32,10 +32,7 @@ KernelConfig base_config(KernelKind kind, const AttentionSpec& spec, u32 feature
 }
 
 bool fits(const KernelConfig& config, const DeviceLimits& limits) {
-  constexpr int kReservedBytes = 1024;
-  return config.shared_bytes() <= limits.shared_bytes_per_block &&
-         (config.shared_bytes() + kReservedBytes) * config.blocks_per_sm <=
-             limits.shared_bytes_per_sm;
+  return config.shared_bytes() <= limits.shared_bytes_for(config.blocks_per_sm);
 }
 
 /// The registers that a Hopper math thread needs for its scores, weights, sums and queries.
@@ -133,7 +130,7 @@ KernelChoice complete(KernelChoice choice, std::string_view name, const Attentio
       value = static_cast<std::remove_reference_t<decltype(value)>>(*given);
     }
   };
-  for_each_field(choice.config, tune);
+  for_each_tuned_field(choice.config, tune);
   tune("max_head_shift", choice.max_head_shift);
   tune("least_box_keys", choice.least_box_keys);
   tune("item_cost", choice.cost.item);

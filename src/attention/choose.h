@@ -26,17 +26,10 @@ struct Choice {
   int shared_sms = 0;  ///< As in ScheduleArgs.
 };
 
-/// Calls `visit(name, field)` for each field of a config, in the order of declaration.
+/// Calls `visit(name, field)` for each field that only changes a kernel's speed, in the order of
+/// declaration. The plan and the run decide the others.
 template <class Config, class Visit>
-void for_each_field(Config& config, Visit visit) {
-  visit("kind", config.kind);
-  visit("query_type", config.query_type);
-  visit("kv_type", config.kv_type);
-  visit("out_type", config.out_type);
-  visit("head_dim", config.head_dim);
-  visit("value_dim", config.value_dim);
-  visit("features", config.features);
-  visit("segmented", config.segmented);
+void for_each_tuned_field(Config& config, Visit visit) {
   visit("math_warps", config.math_warps);
   visit("fragments", config.fragments);
   visit("tile_keys", config.tile_keys);

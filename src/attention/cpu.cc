@@ -6,7 +6,9 @@
 #include <vector>
 
 #include "attention/cpu/task.h"
+#include "attention/cpu_requests.h"
 #include "core/element.h"
+#include "core/host_memory.h"
 #include "core/threads.h"
 
 namespace pagewarp::attn {
@@ -33,19 +35,8 @@ class CpuBackend final : public Backend {
                  .value_dim = spec.value_dim} {}
 
   void schedule(const BatchIndex& batch, Visibility /*hint*/, Stream /*stream*/) override {
-    requests_.clear();
     u32 faults = 0;
-    int claimed_tokens = 0;
-    for (int b = 0; b < batch.requests; ++b) {
-      const Request request = read_request(batch, b, cpu::kLoad, faults);
-      if (request.query_len == 0) continue;
-      if (request.query_start < claimed_tokens) {
-        faults |= kBadQueryRange;
-      } else {
-        requests_.push_back({request, b});
-      }
-      claimed_tokens = std::max(claimed_tokens, request.query_start + request.query_len);
-    }
+    requests_ = kept_requests(batch, faults);
     faults_ |= faults;
   }
 
@@ -63,16 +54,11 @@ class CpuBackend final : public Backend {
   Status take_status(Stream /*stream*/) override { return faults_.exchange(0); }
 
  private:
-  struct Scheduled {
-    Request request;
-    int index;
-  };
-
   std::vector<cpu::Task> tasks_of_first_head(const Problem& problem) {
     std::vector<cpu::Task> tasks;
     u32 faults = 0;
     for (const auto& [scheduled, index] : requests_) {
-      const Request request = problem.bound(problem.features, scheduled, index, cpu::kLoad, faults);
+      const Request request = problem.bound(problem.features, scheduled, index, kLoad, faults);
       const int rows = request.query_len * problem.group.value;
       // Last rows first: they see the most keys, and threads should end on short tasks.
       for (int tile = ceil_div(rows, cpu::kTaskRows) - 1; tile >= 0; --tile) {
@@ -91,7 +77,7 @@ class CpuBackend final : public Backend {
 
   cpu::RowFormats formats_;
   Attend attend_ = widest_attend();
-  std::vector<Scheduled> requests_;
+  std::vector<KeptRequest> requests_;
   std::atomic<u32> faults_ = 0;
 };
 

@@ -2,25 +2,20 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <cstdint>
 #include <numeric>
 #include <optional>
-#include <random>
 #include <utility>
 
 #include "attention/choose.h"
 #include "attention/kernels/work.h"
+#include "attention/plan_state.h"
 #include "attention/sources.h"
 #include "attention/workspace.h"
 #include "runtime/cuda_device.h"
 
 namespace pagewarp::attn {
 namespace {
-
-DeviceLimits limits_of(const AttentionSpec& spec) {
-  return apply_kernel_set(CudaDevice::get(spec.device.index).limits());
-}
 
 /// The wide kernel if there is one, then the narrow one if there is one.
 std::vector<KernelSource> sources_of(const Choice& choice, const AttentionVariant* variant,
@@ -29,13 +24,6 @@ std::vector<KernelSource> sources_of(const Choice& choice, const AttentionVarian
   if (choice.wide) sources.push_back(kernel_source(choice.wide->config, variant, limits));
   if (choice.narrow) sources.push_back(kernel_source(choice.narrow->config, variant, limits));
   return sources;
-}
-
-/// Tells a plan's schedule from another plan's, and from what the workspace held before.
-u32 new_plan_tag() {
-  // The top bits keep it away from zeros, small integers and the usual fill patterns.
-  static std::atomic<u32> next{std::random_device{}()};
-  return 0x60000000U | (next++ & 0x0FFFFFFFU);
 }
 
 /// TMA needs rows aligned to 16 bytes, and cannot repeat one as a stride of 0 on a longer axis
@@ -94,7 +82,7 @@ class CudaBackend final : public Backend {
   CudaBackend(const AttentionSpec& spec, void* workspace, std::size_t workspace_bytes)
       : spec_(spec),
         device_(CudaDevice::get(spec.device.index)),
-        limits_(limits_of(spec)),
+        limits_(device_.usable_limits()),
         schedule_(lay_out_workspace(spec, choose_kernels(spec, limits_, 0, tuning_), workspace,
                                     workspace_bytes)),
         schedule_kernel_(device_.load(std::array{schedule_source(limits_)}).front()) {
@@ -132,11 +120,7 @@ class CudaBackend final : public Backend {
   }
 
   Status take_status(Stream stream) override {
-    PlanStatus status{};
-    device_.read(&status, &schedule_.header->status, sizeof status, stream);
-    if (status.plan_tag != schedule_.plan_tag || status.faults == 0) return kStatusOk;
-    device_.zero(&schedule_.header->status.faults, sizeof status.faults, stream);
-    return status.faults;
+    return take_faults(device_, schedule_.header, schedule_.plan_tag, stream);
   }
 
  private:
@@ -182,7 +166,8 @@ class CudaBackend final : public Backend {
 }  // namespace
 
 WorkspaceSize cuda_workspace_size(const AttentionSpec& spec) {
-  return workspace_size(spec, choose_kernels(spec, limits_of(spec)));
+  const DeviceLimits limits = CudaDevice::get(spec.device.index).usable_limits();
+  return workspace_size(spec, choose_kernels(spec, limits));
 }
 
 std::unique_ptr<Backend> make_cuda_backend(const AttentionSpec& spec, void* workspace,

@@ -9,6 +9,7 @@
 #include "attention/checks.h"
 #include "attention/cpu.h"
 #include "attention/cuda.h"
+#include "attention/plan_state.h"
 #include "pagewarp/attention.h"
 #include "trace/record.h"
 
@@ -30,12 +31,6 @@ std::unique_ptr<attn::Backend> make_backend(const Checker& check, const Attentio
   const std::size_t bytes = check.workspace(workspace, spec.device, workspace_size(spec).minimum);
   return on_cpu(spec) ? attn::make_cpu_backend(spec)
                       : attn::make_cuda_backend(spec, workspace.data, bytes);
-}
-
-template <class State>
-State& live(const Checker& check, const std::unique_ptr<State>& state) {
-  if (!state) check.fail("the plan was moved from; use the one it was moved to");
-  return *state;
 }
 
 }  // namespace
@@ -64,7 +59,7 @@ AttentionPlan::~AttentionPlan() = default;
 void AttentionPlan::schedule(const TensorView& query_indptr, const KvIndex& kv,
                              const ScheduleHints& hints, Stream stream) {
   const Checker check{"attention.schedule"};
-  State& state = live(check, state_);
+  State& state = attn::live(check, state_);
   const attn::BatchIndex batch = attn::check_batch(check, state.spec, query_indptr, kv);
   const attn::Visibility hint = attn::check_visibility(check, hints.causal, hints.window_left);
   state.backend->schedule(batch, hint, stream);
@@ -74,7 +69,7 @@ void AttentionPlan::schedule(const TensorView& query_indptr, const KvIndex& kv,
 void AttentionPlan::run(const AttentionTensors& tensors, const AttentionOptions& options,
                         Stream stream) {
   const Checker check{"attention.run"};
-  State& state = live(check, state_);
+  State& state = attn::live(check, state_);
   if (!state.batch) check.fail("the plan has no schedule; call schedule before run");
   const attn::Problem problem =
       attn::check_problem(check, state.spec, tensors, options, state.batch->requests);
@@ -83,7 +78,7 @@ void AttentionPlan::run(const AttentionTensors& tensors, const AttentionOptions&
 }
 
 Status AttentionPlan::take_status(Stream stream) {
-  return live(Checker{"attention.take_status"}, state_).backend->take_status(stream);
+  return attn::live(Checker{"attention.take_status"}, state_).backend->take_status(stream);
 }
 
 void attention(const AttentionTensors& tensors, const AttentionOptions& options,

@@ -41,4 +41,16 @@ inline KvRows rows_of(const TensorView& tensor, RowAxes axes) {
           stride(axes.head)};
 }
 
+/// The rows of a checked tensor whose first axes are [tokens, heads].
+inline HeadRows head_rows(const TensorView& tensor) {
+  const KvRows rows = rows_of(tensor, kTokenRows);
+  return {static_cast<u8*>(tensor.data), rows.slot_stride, rows.head_stride};
+}
+
+/// Dense rows of an odd multiple of 8 bytes cannot all be aligned to 16.
+inline void check_row_alignment(const Checker& check, const char* name, const TensorView& tensor) {
+  const std::int64_t row_bytes = tensor.shape[tensor.rank - 1] * dtype_bytes(tensor.dtype);
+  check.rows(name, tensor, row_bytes % 16 == 0 ? 16 : 8);
+}
+
 }  // namespace pagewarp::attn

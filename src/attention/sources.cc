@@ -10,12 +10,6 @@
 
 namespace pagewarp::attn {
 
-using pagewarp::literal;
-
-std::string literal(KernelKind kind) {
-  return "KernelKind(" + literal(static_cast<int>(kind)) + ")";
-}
-
 namespace {
 
 std::string name_of(KernelKind kind) {
@@ -28,8 +22,13 @@ std::string include(const std::string& file) {
 }
 
 std::string config_definition(const KernelConfig& config) {
-  std::string text = "constexpr KernelConfig kConfig{";
-  for_each_field(config, [&](std::string_view name, auto value) { text += field(name, value); });
+  std::string text = "constexpr KernelConfig kConfig{" + field("kind", "KernelKind", config.kind) +
+                     field("query_type", config.query_type) + field("kv_type", config.kv_type) +
+                     field("out_type", config.out_type) + field("head_dim", config.head_dim) +
+                     field("value_dim", config.value_dim) + field("features", config.features) +
+                     field("segmented", config.segmented);
+  for_each_tuned_field(config,
+                       [&](std::string_view name, auto value) { text += field(name, value); });
   return text + "};\n";
 }
 

@@ -1,17 +1,12 @@
 // The programs that NVRTC compiles for attention.
 #pragma once
 
-#include <string>
-
 #include "attention/kernels/config.h"
 #include "pagewarp/attention_variant.h"
 #include "runtime/device_limits.h"
 #include "runtime/kernel_source.h"
 
 namespace pagewarp::attn {
-
-/// As C++ source, for `field` in runtime/config_text.h.
-std::string literal(KernelKind kind);
 
 KernelSource schedule_source(const DeviceLimits& limits);
 /// `variant` is null unless the config has that feature.

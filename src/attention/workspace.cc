@@ -5,28 +5,11 @@
 #include <optional>
 
 #include "attention/kernels/config.h"
+#include "attention/plan_state.h"
+#include "core/arena.h"
 
 namespace pagewarp::attn {
 namespace {
-
-/// Hands out consecutive aligned arrays, and counts their bytes.
-class Arena {
- public:
-  explicit Arena(void* base) : base_(static_cast<u8*>(base)) {}
-
-  template <class T>
-  T* take(i64 count) {
-    T* array = base_ == nullptr ? nullptr : reinterpret_cast<T*>(base_ + used_);
-    used_ += round_up<std::size_t>(static_cast<std::size_t>(count) * sizeof(T), 128);
-    return array;
-  }
-
-  [[nodiscard]] std::size_t used() const { return used_; }
-
- private:
-  u8* base_;
-  std::size_t used_ = 0;
-};
 
 i64 most_items(const AttentionSpec& spec, const KernelConfig& config) {
   const i64 requests = std::min(spec.max_requests, spec.max_query_tokens);
@@ -86,7 +69,7 @@ ScheduleArgs lay_out(const AttentionSpec& spec, const Choice& choice, double slo
 }
 
 std::size_t bytes_for(const AttentionSpec& spec, const Choice& choice, double slot_share) {
-  Arena arena(nullptr);
+  Arena arena;
   lay_out(spec, choice, slot_share, arena);
   return arena.used();
 }
@@ -100,11 +83,7 @@ WorkspaceSize workspace_size(const AttentionSpec& spec, const Choice& choice) {
 ScheduleArgs lay_out_workspace(const AttentionSpec& spec, const Choice& choice, void* workspace,
                                std::size_t bytes) {
   // Every pair of slots adds the same whole number of aligned bytes, so the share is exact.
-  const WorkspaceSize size = workspace_size(spec, choice);
-  const double slot_share = bytes >= size.preferred
-                                ? 1.0
-                                : static_cast<double>(bytes - size.minimum) /
-                                      static_cast<double>(size.preferred - size.minimum);
+  const double slot_share = share_of_extra(workspace_size(spec, choice), bytes);
   Arena arena(workspace);
   return lay_out(spec, choice, slot_share, arena);
 }

@@ -4,17 +4,18 @@
 #include <array>
 #include <vector>
 
+#include "attention/cpu_requests.h"
+
 namespace pagewarp::cascade {
 namespace {
 
-/// The groups that attention keeps, which are in the order of their rows.
+/// In the order of their rows. Attention reports the faults.
 std::vector<Group> groups_of(const attn::BatchIndex& level) {
   std::vector<Group> groups;
-  int claimed = 0;
-  for (int b = 0; b < level.requests; ++b) {
-    const Group group = read_group(level, b, [](const int* entry) { return *entry; });
-    if (group.start >= claimed && group.end > group.start) groups.push_back(group);
-    claimed = std::max(claimed, group.end);
+  u32 faults = 0;
+  for (const auto& [request, index] : attn::kept_requests(level, faults)) {
+    groups.push_back(
+        {request.query_start, request.query_start + request.query_len, request.kv_len});
   }
   return groups;
 }

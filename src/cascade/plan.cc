@@ -4,18 +4,18 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
-#include <random>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "attention/check_options.h"
 #include "attention/checks.h"
+#include "attention/plan_state.h"
+#include "attention/row_axes.h"
 #include "cascade/checks.h"
 #include "cascade/place.h"
 #include "cascade/sources.h"
 #include "cascade/workspace.h"
-#include "merge/checks.h"
 #include "merge/cuda.h"
 #include "merge/run.h"
 #include "pagewarp/cascade.h"
@@ -26,17 +26,8 @@
 namespace pagewarp {
 namespace {
 
-/// Tells a plan's schedule from what the workspace held before, zeros and fill patterns included.
-u32 new_plan_tag() { return 0x60000000U | (std::random_device{}() & 0x0FFFFFFFU); }
-
 bool uses_positions(const AttentionOptions& options) {
   return options.window_left || options.alibi || options.alibi_slopes.given() || options.rope;
-}
-
-template <class State>
-State& live(const Checker& check, const std::unique_ptr<State>& state) {
-  if (!state) check.fail("the plan was moved from; use the one it was moved to");
-  return *state;
 }
 
 }  // namespace
@@ -49,7 +40,7 @@ struct CascadePlan::State {
     }
     if (spec.attention.device.kind == DeviceKind::kCpu) return;
     gpu = &CudaDevice::get(spec.attention.device.index);
-    const DeviceLimits limits = apply_kernel_set(gpu->limits());
+    const DeviceLimits limits = gpu->usable_limits();
     // The merge's kernel is loaded too, so that no run has to compile it.
     const std::vector<Kernel> kernels = gpu->load(std::array{
         cascade::place_source(limits), merge::kernel_source(cascade::merge_config(spec), limits)});
@@ -118,7 +109,7 @@ struct CascadePlan::State {
         .lse_base2 = whole.lse_base2};
     for (int level = 0; level < spec.levels; ++level) {
       const AttentionState state = state_of(level, level_stride());
-      problem.states[level] = {merge::head_rows(state.out), merge::head_rows(state.lse)};
+      problem.states[level] = {attn::head_rows(state.out), attn::head_rows(state.lse)};
     }
     merge::run(attention.device, cascade::merge_config(spec), problem, stream);
   }
@@ -135,7 +126,7 @@ struct CascadePlan::State {
 
   CascadeSpec spec;
   cascade::Workspace workspace;
-  u32 plan_tag = new_plan_tag();
+  u32 plan_tag = attn::new_plan_tag();
   std::vector<AttentionPlan> plans;
   CudaDevice* gpu = nullptr;
   Kernel place_kernel;
@@ -161,7 +152,7 @@ CascadePlan::~CascadePlan() = default;
 void CascadePlan::schedule(std::span<const CascadeLevel> levels, const ScheduleHints& hints,
                            Stream stream) {
   const Checker check{"cascade.schedule"};
-  State& state = live(check, state_);
+  State& state = attn::live(check, state_);
   if (std::ssize(levels) != state.spec.levels) {
     check.fail("levels has length " + std::to_string(levels.size()) + "; it must have the plan's " +
                std::to_string(state.spec.levels));
@@ -190,7 +181,7 @@ void CascadePlan::schedule(std::span<const CascadeLevel> levels, const ScheduleH
 void CascadePlan::run(const AttentionTensors& tensors, const AttentionOptions& options,
                       Stream stream) {
   const Checker check{"cascade.run"};
-  State& state = live(check, state_);
+  State& state = attn::live(check, state_);
   if (state.batches.empty()) check.fail("the plan has no schedule; call schedule before run");
   cascade::refuse_unsplittable(check, options);
   const attn::Problem whole = attn::check_problem(check, state.spec.attention, tensors, options,
@@ -205,7 +196,7 @@ void CascadePlan::run(const AttentionTensors& tensors, const AttentionOptions& o
 }
 
 Status CascadePlan::take_status(Stream stream) {
-  State& state = live(Checker{"cascade.take_status"}, state_);
+  State& state = attn::live(Checker{"cascade.take_status"}, state_);
   Status status = state.take_refusal(stream) ? kStatusNotScheduled : kStatusOk;
   for (AttentionPlan& plan : state.plans) status |= plan.take_status(stream);
   return status;

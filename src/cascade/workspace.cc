@@ -3,38 +3,29 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "attention/plan_state.h"
+#include "core/arena.h"
 #include "device/types.h"
 
 namespace pagewarp::cascade {
 namespace {
 
-constexpr std::size_t kAlignment = 128;
+/// All that comes before the levels' own workspaces.
+Workspace lay_out_states(const CascadeSpec& spec, Arena& arena) {
+  const AttentionSpec& attention = spec.attention;
+  const auto tokens = static_cast<std::size_t>(spec.levels) * attention.max_query_tokens;
+  return {.tags = arena.take<merge::ScheduleTags>(1),
+          .positions = arena.take<int>(tokens),
+          .group_ends = arena.take<int>(tokens),
+          .outs = arena.take<float>(tokens * attention.query_heads * attention.value_dim),
+          .lses = arena.take<float>(tokens * attention.query_heads)};
+}
 
-std::size_t aligned(std::size_t bytes) { return round_up(bytes, kAlignment); }
-
-/// The bytes of each part.
-struct Sizes {
-  explicit Sizes(const CascadeSpec& spec) {
-    const AttentionSpec& attention = spec.attention;
-    const auto tokens = static_cast<std::size_t>(spec.levels) * attention.max_query_tokens;
-    places = aligned(tokens * sizeof(int));
-    lses = aligned(tokens * attention.query_heads * sizeof(float));
-    outs = aligned(tokens * attention.query_heads * attention.value_dim * sizeof(float));
-    total.minimum = total.preferred = kAlignment + (2 * places) + outs + lses;
-    for (int level = 0; level < spec.levels; ++level) {
-      const WorkspaceSize size = attention_workspace_size(level_spec(spec, level));
-      levels.push_back({aligned(size.minimum), aligned(size.preferred)});
-      total.minimum += levels.back().minimum;
-      total.preferred += levels.back().preferred;
-    }
-  }
-
-  std::size_t places;
-  std::size_t outs;
-  std::size_t lses;
-  std::vector<WorkspaceSize> levels;
-  WorkspaceSize total;
-};
+/// Both are whole lines of an Arena.
+WorkspaceSize level_size(const CascadeSpec& spec, int level) {
+  const WorkspaceSize size = attention_workspace_size(level_spec(spec, level));
+  return {round_up(size.minimum, Arena::kLineBytes), round_up(size.preferred, Arena::kLineBytes)};
+}
 
 }  // namespace
 
@@ -45,29 +36,29 @@ AttentionSpec level_spec(const CascadeSpec& spec, int level) {
   return attention;
 }
 
-WorkspaceSize workspace_size(const CascadeSpec& spec) { return Sizes(spec).total; }
+WorkspaceSize workspace_size(const CascadeSpec& spec) {
+  Arena arena;
+  lay_out_states(spec, arena);
+  WorkspaceSize total{arena.used(), arena.used()};
+  for (int level = 0; level < spec.levels; ++level) {
+    const WorkspaceSize size = level_size(spec, level);
+    total = {total.minimum + size.minimum, total.preferred + size.preferred};
+  }
+  return total;
+}
 
 Workspace lay_out_workspace(const CascadeSpec& spec, void* base, std::size_t bytes) {
-  const Sizes sizes(spec);
-  auto* next = static_cast<std::byte*>(base);
-  const auto take = [&](std::size_t count) -> void* { return (next += count) - count; };
-  Workspace workspace{.tags = static_cast<merge::ScheduleTags*>(take(kAlignment)),
-                      .positions = static_cast<int*>(take(sizes.places)),
-                      .group_ends = static_cast<int*>(take(sizes.places)),
-                      .outs = static_cast<float*>(take(sizes.outs)),
-                      .lses = static_cast<float*>(take(sizes.lses))};
-
-  const WorkspaceSize& total = sizes.total;
-  const double share = bytes >= total.preferred
-                           ? 1.0
-                           : static_cast<double>(bytes - total.minimum) /
-                                 static_cast<double>(total.preferred - total.minimum);
-  for (const WorkspaceSize& size : sizes.levels) {
+  Arena arena(base);
+  Workspace workspace = lay_out_states(spec, arena);
+  const double share = attn::share_of_extra(workspace_size(spec), bytes);
+  for (int level = 0; level < spec.levels; ++level) {
+    const WorkspaceSize size = level_size(spec, level);
     const auto extra =
         static_cast<std::size_t>(share * static_cast<double>(size.preferred - size.minimum));
-    const std::size_t count = size.minimum + (extra / kAlignment * kAlignment);
-    workspace.levels.push_back(TensorView::contiguous(
-        take(count), DType::kUInt8, spec.attention.device, {static_cast<std::int64_t>(count)}));
+    const std::size_t count = size.minimum + (extra / Arena::kLineBytes * Arena::kLineBytes);
+    workspace.levels.push_back(TensorView::contiguous(arena.take<u8>(count), DType::kUInt8,
+                                                      spec.attention.device,
+                                                      {static_cast<std::int64_t>(count)}));
   }
   return workspace;
 }

@@ -89,6 +89,17 @@ void Checker::address(const char* name, const TensorView& tensor, int alignment_
   }
 }
 
+void* Checker::one_element(const char* name, const TensorView& tensor, Device device,
+                           DType dtype) const {
+  if (!has_one_element(tensor)) {
+    fail(std::string(name) + " has shape " + shape_string(tensor) + "; it must have one element");
+  }
+  if (tensor.dtype != dtype) fail_dtype(name, tensor.dtype, {dtype});
+  on_device(name, tensor, device);
+  address(name, tensor, dtype_bytes(dtype));
+  return tensor.data;
+}
+
 void Checker::elements(const char* name, const TensorView& tensor) const {
   if (is_empty(tensor)) return;
   address(name, tensor, dtype_bytes(tensor.dtype));
@@ -151,6 +162,19 @@ std::int64_t Checker::contiguous(const char* name, const TensorView& tensor) con
   return count;
 }
 
+void Checker::apart(std::initializer_list<NamedTensor> outputs,
+                    std::initializer_list<NamedTensor> inputs) const {
+  for (const NamedTensor& output : outputs) {
+    if (output.tensor.data == nullptr) continue;
+    for (const NamedTensor* other = &output + 1; other != outputs.end(); ++other) {
+      apart(output.name, output.tensor, other->name, other->tensor);
+    }
+    for (const NamedTensor& other : inputs) {
+      apart(output.name, output.tensor, other.name, other.tensor);
+    }
+  }
+}
+
 std::size_t Checker::workspace(const TensorView& workspace, Device device,
                                std::size_t minimum_bytes) const {
   std::int64_t count = 0;
@@ -180,6 +204,11 @@ void Checker::fail_range(const char* name, std::int64_t value, std::int64_t low,
                          std::int64_t high) const {
   fail(std::string(name) + " is " + std::to_string(value) + "; it must be from " +
        std::to_string(low) + " to " + std::to_string(high));
+}
+
+void Checker::fail_multiple(const char* name, std::int64_t value, int factor) const {
+  fail(name + (" is " + std::to_string(value)) + "; it must be a multiple of " +
+       std::to_string(factor));
 }
 
 void Checker::fail_positive(const char* name, float value) const {

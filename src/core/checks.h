@@ -10,6 +10,7 @@
 #include <string>
 
 #include "pagewarp/error.h"
+#include "pagewarp/kv_layout.h"
 #include "pagewarp/tensor.h"
 
 namespace pagewarp {
@@ -34,6 +35,24 @@ inline bool is_empty(const TensorView& tensor) {
   return false;
 }
 
+inline bool has_one_element(const TensorView& tensor) {
+  return tensor.given() && tensor.rank <= TensorView::kMaxRank &&
+         std::all_of(tensor.shape.begin(), tensor.shape.begin() + tensor.rank,
+                     [](std::int64_t size) { return size == 1; });
+}
+
+/// Frameworks leave any value in the stride of an axis of size 1, so that one is 0.
+inline std::int64_t stride_bytes(const TensorView& tensor, int axis) {
+  return tensor.shape[axis] > 1 ? tensor.strides[axis] * dtype_bytes(tensor.dtype) : 0;
+}
+
+inline bool is_given(const Scale& scale) { return scale.tensor.given() || scale.value != 1; }
+
+struct NamedTensor {
+  const char* name;
+  const TensorView& tensor;
+};
+
 /// An axis that a tensor must have. Without a size, it may have any.
 struct Axis {
   static constexpr std::int64_t kAnySize = -1;
@@ -54,6 +73,10 @@ class Checker {
     if (value < low || value > high) fail_range(name, value, low, high);
   }
 
+  void multiple(const char* name, std::int64_t value, int factor) const {
+    if (value % factor != 0) fail_multiple(name, value, factor);
+  }
+
   /// The value and its reciprocal are positive and finite.
   void positive(const char* name, float value) const {
     if (!std::isnormal(value) || value < 0) fail_positive(name, value);
@@ -65,6 +88,24 @@ class Checker {
     shape(name, tensor, axes);
     if (tensor.dtype != dtype) fail_dtype(name, tensor.dtype, {dtype});
     on_device(name, tensor, device);
+  }
+
+  /// The same for any of several types.
+  void tensor(const char* name, const TensorView& tensor, Device device,
+              std::initializer_list<DType> any, std::initializer_list<Axis> axes) const {
+    shape(name, tensor, axes);
+    dtype(name, tensor, any);
+    on_device(name, tensor, device);
+  }
+
+  /// The tensor, which is given, has one element in any number of axes. Returns its address.
+  void* one_element(const char* name, const TensorView& tensor, Device device, DType dtype) const;
+
+  /// The word in which a call's faults set their bits, or null if it is not given.
+  [[nodiscard]] Status* status(const TensorView& status, Device device) const {
+    if (!status.given()) return nullptr;
+    if (!has_one_element(status)) fail_shape("status", status, {{"elements", 1}});
+    return static_cast<Status*>(one_element("status", status, device, DType::kInt32));
   }
 
   void dtype(const char* name, const TensorView& tensor, std::initializer_list<DType> any) const {
@@ -105,10 +146,15 @@ class Checker {
   /// Two tensors do not start at the same address: the one overlap that is certain at no cost.
   void apart(const char* output_name, const TensorView& output, const char* other_name,
              const TensorView& other) const {
-    if (output.data == other.data && !is_empty(output) && !is_empty(other)) {
+    if (output.data == other.data && output.data != nullptr && !is_empty(output) &&
+        !is_empty(other)) {
       fail_shared(output_name, other_name);
     }
   }
+
+  /// Likewise for each output, against the other outputs and the inputs. Any may be absent.
+  void apart(std::initializer_list<NamedTensor> outputs,
+             std::initializer_list<NamedTensor> inputs) const;
 
   /// Returns the size in bytes of a contiguous tensor of any type, which is aligned to 16 bytes
   /// and holds `minimum_bytes`. One that is not given has size 0.
@@ -120,6 +166,8 @@ class Checker {
 
   [[noreturn, gnu::cold]] void fail_range(const char* name, std::int64_t value, std::int64_t low,
                                           std::int64_t high) const;
+  [[noreturn, gnu::cold]] void fail_multiple(const char* name, std::int64_t value,
+                                             int factor) const;
   [[noreturn, gnu::cold]] void fail_positive(const char* name, float value) const;
   [[noreturn, gnu::cold]] void fail_shape(const char* name, const TensorView& tensor,
                                           std::initializer_list<Axis> axes) const;

@@ -124,4 +124,11 @@ void parallel_for(std::int64_t count, const std::function<void(std::int64_t inde
   if (job.first_error) std::rethrow_exception(job.first_error);
 }
 
+void parallel_runs(int count, int step, const std::function<void(int first, int end)>& body) {
+  parallel_for((std::int64_t{count} + step - 1) / step, [&](std::int64_t run) {
+    const auto first = static_cast<int>(run * step);
+    body(first, first + std::min(step, count - first));
+  });
+}
+
 }  // namespace pagewarp

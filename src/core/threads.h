@@ -17,4 +17,7 @@ int cpu_threads();
 /// It may be called from many threads, from inside `body`, and in the child of a fork.
 void parallel_for(std::int64_t count, const std::function<void(std::int64_t index)>& body);
 
+/// The same for runs of up to `step` indices: it calls `body(first, end)`.
+void parallel_runs(int count, int step, const std::function<void(int first, int end)>& body);
+
 }  // namespace pagewarp

@@ -1,6 +1,5 @@
 #include "gemm/checks.h"
 
-#include <algorithm>
 #include <string>
 
 #include "core/element.h"
@@ -12,10 +11,7 @@ namespace {
 constexpr i64 kMaxOutputs = i64{1} << 40;
 constexpr i64 kStrideLimit = i64{1} << 40;
 
-bool is_one_value(const TensorView& tensor) {
-  return tensor.rank <= 2 && std::all_of(tensor.shape.begin(), tensor.shape.begin() + tensor.rank,
-                                         [](i64 size) { return size == 1; });
-}
+bool is_one_value(const TensorView& tensor) { return tensor.rank <= 2 && has_one_element(tensor); }
 
 bool is_column(const TensorView& tensor, i64 rows) {
   return (tensor.rank == 1 || (tensor.rank == 2 && tensor.shape[1] == 1)) &&
@@ -118,9 +114,8 @@ Problem check_matrices(const Checker& check, const ScaledGemmTensors& tensors) {
   check.dtype("a", a, {DType::kFloat8E4M3, DType::kInt8});
   check.tensor("weights", weights, a.device, a.dtype, {{"channels"}, {"depth", a.shape[1]}});
   check_sizes(check, operand_of(a.dtype), a.shape[0], weights.shape[0], a.shape[1]);
-  check.shape("out", out, {{"tokens", a.shape[0]}, {"channels", weights.shape[0]}});
-  check.dtype("out", out, {DType::kFloat16, DType::kBFloat16});
-  check.on_device("out", out, a.device);
+  check.tensor("out", out, a.device, {DType::kFloat16, DType::kBFloat16},
+               {{"tokens", a.shape[0]}, {"channels", weights.shape[0]}});
   check.apart("out", out, "a", a);
   check.apart("out", out, "weights", weights);
   return {.activations = static_cast<const u8*>(a.data),
@@ -133,13 +128,6 @@ Problem check_matrices(const Checker& check, const ScaledGemmTensors& tensors) {
           .channels = static_cast<int>(weights.shape[0]),
           .depth = static_cast<int>(a.shape[1]),
           .experts = 1};
-}
-
-void check_multiple(const Checker& check, const char* name, i64 value, int multiple) {
-  if (value % multiple != 0) {
-    check.fail(name + (" is " + std::to_string(value)) + "; it must be a multiple of " +
-               std::to_string(multiple));
-  }
 }
 
 }  // namespace
@@ -162,8 +150,8 @@ void check_sizes(const Checker& check, Operand type, i64 tokens, i64 channels, i
   check.range("tokens * channels", tokens * channels, 0, kMaxOutputs);
   const int least_depth = 16 / operand_bytes(type);
   check.range("the depth", depth, least_depth, type == Operand::kI8 ? kMaxInt8Depth : kMaxDepth);
-  check_multiple(check, "the number of channels", channels, 8);
-  check_multiple(check, "the depth", depth, least_depth);
+  check.multiple("the number of channels", channels, 8);
+  check.multiple("the depth", depth, least_depth);
 }
 
 Form scaled_form(DType dtype, DType out_dtype, bool block_scales, GemmSums sums) {

@@ -15,8 +15,7 @@ namespace {
 constexpr int kMostStages = 8;
 constexpr i64 kBandBytes = 16 << 20;
 
-/// Returns the override of `weight_bytes`, whose default depends on the other fields.
-std::optional<int> apply_tuning(Proposal& proposal) {
+void apply_tuning(Proposal& proposal) {
   Tuning tuning;
   const auto take = [&](const char* name, int& value) {
     const std::optional<int> tuned = tuning.take("gemm", name);
@@ -37,14 +36,11 @@ std::optional<int> apply_tuning(Proposal& proposal) {
   take("splits", proposal.splits);
   if (const auto token_rows = tuning.take("gemm", "token_rows"))
     shape.token_rows = *token_rows != 0;
-  const std::optional<int> weight_bytes = tuning.take("gemm", "weight_bytes");
   tuning.refuse_unused();
-  return weight_bytes;
 }
 
 int stages_that_fit(Shape shape, const DeviceLimits& limits) {
-  const int room = lesser(limits.shared_bytes_per_block,
-                          (limits.shared_bytes_per_sm / shape.blocks_per_sm) - 1024);
+  const int room = limits.shared_bytes_for(shape.blocks_per_sm);
   shape.stages = kMostStages;
   while (shape.stages > 2 && shared_bytes_of(shape, limits) > room) --shape.stages;
   return shape.stages;
@@ -80,8 +76,8 @@ Choice choose(const Form& form, int tokens, int channels, int depth, int experts
   const FormatKernel& kernel = format_of(form.weights).kernel(limits);
   Proposal proposal = kernel.propose(form, sizes, limits);
   Shape& shape = proposal.shape;
-  const std::optional<int> weight_bytes = apply_tuning(proposal);
-  shape.weight_bytes = weight_bytes ? *weight_bytes : kernel.weight_bytes(form, shape);
+  apply_tuning(proposal);
+  shape.weight_bytes = kernel.weight_bytes(form, shape);
   if (shape.stages == 0) shape.stages = stages_that_fit(shape, limits);
 
   const Config config{form, shape};

@@ -41,9 +41,7 @@ constexpr int kClusterTokens = 1024;    ///< Past this, sharing the tokens' load
 i64 estimated_ns(const Timed& timed, const Form& form, const Sizes& sizes,
                  const DeviceLimits& limits) {
   const int splits = splits_to_fill(form, timed.shape, sizes, limits);
-  const i64 tiles = i64{ceil_div(sizes.tokens, timed.shape.tile_tokens())} *
-                    ceil_div(sizes.channels, timed.shape.tile_channels());
-  const i64 waves = ceil_div<i64>(tiles * splits, limits.sms);
+  const i64 waves = ceil_div<i64>(sizes.tiles(timed.shape) * splits, limits.sms);
   const i64 partial_bytes = splits == 1 ? 0 : i64{4} * splits * sizes.tokens * sizes.channels;
   return (waves * ceil_div(sizes.depth, kRecordDepth * splits) * timed.step_ns) +
          (partial_bytes / kSplitBytesPerNs);
@@ -88,7 +86,7 @@ Proposal propose_packed_portable(const Form& form, const Sizes& sizes, const Dev
               .panels = 2,
               .cluster = 1};
   const int stage_bytes = shape.token_bytes() + record_weight_bytes(form, shape);
-  shape.blocks_per_sm = 2 * ((2 * stage_bytes) + 1024) <= limits.shared_bytes_per_sm ? 2 : 1;
+  shape.blocks_per_sm = 2 * stage_bytes <= limits.shared_bytes_for(2) ? 2 : 1;
   return {shape, splits_to_fill(form, shape, sizes, limits)};
 }
 

@@ -25,13 +25,8 @@ Shape shape_of(bool token_rows, int slabs, int columns) {
           .blocks_per_sm = 1};
 }
 
-i64 tiles_of(const Shape& shape, const Sizes& sizes) {
-  return i64{ceil_div(sizes.tokens, shape.tile_tokens())} *
-         ceil_div(sizes.channels, shape.tile_channels());
-}
-
 bool fills_gpu(const Shape& shape, const Sizes& sizes, const DeviceLimits& limits) {
-  return 5 * tiles_of(shape, sizes) >= i64{4} * limits.sms * shape.blocks_per_sm;
+  return 5 * sizes.tiles(shape) >= i64{4} * limits.sms * shape.blocks_per_sm;
 }
 
 /// Memory is the limit. Two small blocks an SM cover each other's starts and ends.

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/float_formats.h"
+#include "core/host_memory.h"
 #include "core/threads.h"
 #include "gemm/formats.h"
 #include "gemm/kernels/terms.h"
@@ -19,7 +20,6 @@ namespace {
 
 constexpr int kTaskChannels = 64;
 constexpr int kLanes = 4;
-constexpr auto kLoad = [](const auto* address) { return *address; };
 
 using Lanes = float __attribute__((vector_size(kLanes * sizeof(float))));
 template <class T>

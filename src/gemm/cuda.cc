@@ -68,7 +68,7 @@ void sum_splits(CudaDevice& device, const Kernel& kernel, const RunArgs& run, St
 void run_on_cuda(int device_index, const Form& form, const Problem& problem, void* workspace,
                  std::size_t workspace_bytes, Stream stream) {
   CudaDevice& device = CudaDevice::get(device_index);
-  const DeviceLimits limits = apply_kernel_set(device.limits());
+  const DeviceLimits limits = device.usable_limits();
   const Choice choice = choose(form, problem.tokens, problem.channels, problem.depth,
                                problem.experts, limits, workspace_bytes);
   const bool split = choice.splits > 1;

@@ -75,7 +75,7 @@ Proposal propose_portable(const Form& form, const Sizes& sizes, const DeviceLimi
               .panels = 1,
               .cluster = 1};
   const int stage_bytes = shape.token_bytes() + plain_weight_bytes(form, shape);
-  shape.blocks_per_sm = 2 * ((2 * stage_bytes) + 1024) <= limits.shared_bytes_per_sm ? 2 : 1;
+  shape.blocks_per_sm = 2 * stage_bytes <= limits.shared_bytes_for(2) ? 2 : 1;
   return {shape, splits_to_fill(form, shape, sizes, limits)};
 }
 

@@ -15,6 +15,10 @@ struct Sizes {
 
   /// The tokens that few experts will exceed: their mean, plus two standard deviations.
   [[nodiscard]] int busy_expert_tokens() const;
+
+  [[nodiscard]] constexpr i64 tiles(const Shape& shape) const {
+    return i64{ceil_div(tokens, shape.tile_tokens())} * ceil_div(channels, shape.tile_channels());
+  }
 };
 
 struct Proposal {

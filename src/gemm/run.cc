@@ -7,9 +7,7 @@
 namespace pagewarp::gemm {
 namespace {
 
-DeviceLimits limits_of(Device device) {
-  return apply_kernel_set(CudaDevice::get(device.index).limits());
-}
+DeviceLimits limits_of(Device device) { return CudaDevice::get(device.index).usable_limits(); }
 
 bool has_output(const Problem& problem) { return problem.tokens > 0 && problem.channels > 0; }
 

@@ -11,11 +11,10 @@ namespace pagewarp::gemm {
 namespace {
 
 std::string form_text(const Form& form) {
-  return ".form = {.weights = Weights(" + literal(static_cast<int>(form.weights)) +
-         "), .type = Operand(" + literal(static_cast<int>(form.type)) + "), " +
-         field("out_type", form.out_type) + field("fast_sums", form.fast_sums) +
-         field("group", form.group) + field("zero_points", form.zero_points) +
-         field("grouped", form.grouped) + "}, ";
+  return ".form = {" + field("weights", "Weights", form.weights) +
+         field("type", "Operand", form.type) + field("out_type", form.out_type) +
+         field("fast_sums", form.fast_sums) + field("group", form.group) +
+         field("zero_points", form.zero_points) + field("grouped", form.grouped) + "}, ";
 }
 
 std::string shape_text(const Shape& shape) {

@@ -161,22 +161,11 @@ Logits check_inputs(const Checker& check, const IndexerQueries& queries, const I
   return logits;
 }
 
-u32* check_status(const Checker& check, const TensorView& status, Device device) {
-  if (!status.given()) return nullptr;
-  check.dtype("status", status, {DType::kInt32});
-  check.on_device("status", status, device);
-  if (check.contiguous("status", status) != 1) {
-    check.fail("status has shape " + shape_string(status) + "; it must have one element");
-  }
-  return static_cast<u32*>(status.data);
-}
-
 void check_output(const Checker& check, const IndexerLogits& out, Logits& logits) {
   Problem& problem = logits.problem;
   const TensorView& tensor = out.logits;
-  check.tensor("out", tensor, logits.device, tensor.dtype,
+  check.tensor("out", tensor, logits.device, {DType::kFloat32, DType::kFloat16, DType::kBFloat16},
                {{"rows", problem.rows.count}, {"columns"}});
-  check.dtype("out", tensor, {DType::kFloat32, DType::kFloat16, DType::kBFloat16});
   check.range("the column count of out", tensor.shape[1], 0, kMaxKeys);
   check.rows("out", tensor, dtype_bytes(tensor.dtype));
   check.distinct_elements("out", tensor);
@@ -187,7 +176,7 @@ void check_output(const Checker& check, const IndexerLogits& out, Logits& logits
   problem.columns = static_cast<int>(tensor.shape[1]);
   problem.rows.key_limit = std::min(problem.rows.key_limit, problem.columns);
   problem.fill = out.fill;
-  problem.status = check_status(check, out.status, logits.device);
+  problem.status = check.status(out.status, logits.device);
 }
 
 ScheduleProblem check_schedule(const Checker& check, const TensorView& lengths,

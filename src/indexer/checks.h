@@ -19,9 +19,6 @@ struct Logits {
 /// The result has no output yet, and its `key_limit` is all that the keys can hold.
 Logits check_inputs(const Checker& check, const IndexerQueries& queries, const IndexerKeys& keys);
 
-/// Null if `status` is not given.
-u32* check_status(const Checker& check, const TensorView& status, Device device);
-
 void check_output(const Checker& check, const IndexerLogits& out, Logits& logits);
 
 ScheduleProblem check_schedule(const Checker& check, const TensorView& lengths,

@@ -7,15 +7,12 @@ namespace pagewarp::indexer {
 namespace {
 
 constexpr int kWarpgroupsPerSm = 3;
-constexpr int kReservedSharedBytes = 1024;
 
 /// With no schedule, shares differ in cost. Up to this many, each has the whole GPU in turn.
 constexpr int kMaxWaves = 8;
 
 bool fits(const Config& config, const DeviceLimits& limits) {
-  return config.shared_bytes() <= limits.shared_bytes_per_block &&
-         (config.shared_bytes() + kReservedSharedBytes) * config.blocks_per_sm <=
-             limits.shared_bytes_per_sm;
+  return config.shared_bytes() <= limits.shared_bytes_for(config.blocks_per_sm);
 }
 
 /// Small blocks cover each other's gaps between pieces. One large block holds the queries only

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
@@ -11,6 +10,7 @@
 #include <vector>
 
 #include "core/float_formats.h"
+#include "core/host_memory.h"
 #include "core/threads.h"
 
 namespace pagewarp::indexer {
@@ -19,7 +19,6 @@ namespace {
 constexpr int kTaskKeys = 2048;
 constexpr int kSlabHeads = 32;
 constexpr int kScaleBlock = 32;
-constexpr auto kLoad = [](const int* address) { return *address; };
 
 using Channels = std::array<float, kChannels>;
 
@@ -33,10 +32,6 @@ struct Key {
   Channels channels{};
   float scale = 0;
 };
-
-void report(const Problem& problem, u32 fault) {
-  if (problem.status != nullptr) std::atomic_ref(*problem.status).fetch_or(fault);
-}
 
 Channels widen(bool fp4, const u8* data, u32 scales) {
   static constexpr std::array<float, 16> kValues = {0,     0.5F,  1,  1.5F,  2,  3,  4,  6,
@@ -83,7 +78,7 @@ Key read_key(Form form, const Problem& problem, int group, int key) {
   const Cache& cache = problem.paged.cache;
   const int id = *problem.paged.page_of(group, key);
   if (id < 0 || id >= cache.pages) {
-    report(problem, kBadPageId);
+    report(problem.status, kBadPageId);
     return {};
   }
   const int offset = key & (cache.page_size() - 1);
@@ -133,7 +128,7 @@ void finish_row(Form form, const Problem& problem, int row) {
   const Rows& rows = problem.rows;
   const Span asked = rows.asked(row / rows.tokens, row % rows.tokens, kLoad);
   const Span span = rows.bounded(asked);
-  if (rows.is_cut(asked)) report(problem, kBadKvLength);
+  if (rows.is_cut(asked)) report(problem.status, kBadKvLength);
   if (problem.notes.lengths != nullptr) {
     problem.notes.origins[row] = form.ragged ? span.begin : row / rows.tokens;
     problem.notes.lengths[row] = span.end - span.begin;

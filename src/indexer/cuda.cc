@@ -36,7 +36,7 @@ KernelSource kernel_source(ScheduleConfig /*config*/, const DeviceLimits& limits
 
 void run_on_cuda(int device_index, Form form, const Problem& problem, Stream stream) {
   CudaDevice& device = CudaDevice::get(device_index);
-  const DeviceLimits limits = apply_kernel_set(device.limits());
+  const DeviceLimits limits = device.usable_limits();
   const Config config = choose_config(form, problem.rows.tokens, limits);
   const LogitsArgs args = divide_work(problem, config, limits);
   device.launch(kernel_for(device, config), args.problem.shares * args.share_blocks.value, &args,
@@ -44,8 +44,7 @@ void run_on_cuda(int device_index, Form form, const Problem& problem, Stream str
 }
 
 void run_on_cuda(int device_index, const ScheduleProblem& problem, Stream stream) {
-  CudaDevice& device = CudaDevice::get(device_index);
-  device.launch(kernel_for(device, ScheduleConfig{}), 1, &problem, stream);
+  launch_kernel(device_index, ScheduleConfig{}, 1, problem, stream);
 }
 
 }  // namespace pagewarp::indexer

@@ -105,7 +105,7 @@ void check_selection(const Checker& check, const IndexerKeys& keys, const Indexe
     check.apart("out", out.slots, "pages", paged->pages);
     if (out.max_keys > 0) rows.key_limit = std::min(rows.key_limit, out.max_keys);
   }
-  logits.problem.status = check_status(check, out.status, logits.device);
+  logits.problem.status = check.status(out.status, logits.device);
 }
 
 }  // namespace

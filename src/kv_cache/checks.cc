@@ -80,11 +80,6 @@ Shared check_shared(const Checker& check, const AppendTensors& tensors,
           .compute_scales = options.compute_scales};
 }
 
-void check_rows(const Checker& check, const char* name, const TensorView& tensor) {
-  const std::int64_t row_bytes = tensor.shape[tensor.rank - 1] * dtype_bytes(tensor.dtype);
-  check.rows(name, tensor, row_bytes % 16 == 0 ? 16 : 8);
-}
-
 attn::HeadRows check_source(const Checker& check, const Shared& shared, const SideArguments& side) {
   check.tensor(side.name, side.source, shared.device, shared.dtype,
                {{"tokens", shared.tokens}, {"kv_heads", shared.heads}, {side.dim_name}});
@@ -93,9 +88,8 @@ attn::HeadRows check_source(const Checker& check, const Shared& shared, const Si
     check.fail(std::string(side.name) + " has shape " + shape_string(side.source) + "; its " +
                side.dim_name + " must be a multiple of 8 from 8 to " + std::to_string(kMaxDim));
   }
-  check_rows(check, side.name, side.source);
-  const attn::KvRows rows = attn::rows_of(side.source, attn::kTokenRows);
-  return {static_cast<u8*>(side.source.data), rows.slot_stride, rows.head_stride};
+  attn::check_row_alignment(check, side.name, side.source);
+  return attn::head_rows(side.source);
 }
 
 attn::KvRows check_cache(const Checker& check, const Shared& shared, const SideArguments& side) {
@@ -112,7 +106,7 @@ attn::KvRows check_cache(const Checker& check, const Shared& shared, const SideA
   } else {
     heads_first ? require({heads, slots, row}) : require({slots, heads, row});
   }
-  check_rows(check, side.cache_name, side.cache);
+  attn::check_row_alignment(check, side.cache_name, side.cache);
   check.distinct_elements(side.cache_name, side.cache);
   check.apart(side.cache_name, side.cache, side.name, side.source);
   return attn::rows_of(side.cache, shared.axes);
@@ -137,8 +131,7 @@ void check_computed_scale(const Checker& check, const SideArguments& side) {
 
 attn::RowScales check_scales(const Checker& check, const Shared& shared,
                              const SideArguments& side) {
-  const bool has_scale = side.scale.tensor.given() || side.scale.value != 1;
-  if (shared.dtype == shared.cache_dtype && (has_scale || shared.compute_scales)) {
+  if (shared.dtype == shared.cache_dtype && (is_given(side.scale) || shared.compute_scales)) {
     check.fail(std::string(shared.compute_scales ? "compute_scales" : side.scale_name) +
                " is given, but " + side.name + " already has the cache's dtype " +
                dtype_name(shared.dtype) + "; scales are only for quantising to FP8");

@@ -7,12 +7,12 @@
 #include <span>
 
 #include "core/float_formats.h"
+#include "core/host_memory.h"
+#include "kv_cache/cpu_quantise.h"
 #include "kv_cache/slots.h"
 
 namespace pagewarp::kv_cache {
 namespace {
-
-constexpr auto kLoad = [](const auto* address) { return *address; };
 
 float compute_scale(Element cache_type, std::span<const float> values) {
   float magnitude = 0;
@@ -36,8 +36,7 @@ void write_row(const Config& config, const Side& side, int dim, const u8* source
         compute_scale(config.cache_type, values);
   }
   const float scale = side.scales.of(place.page, place.slot, place.head, kLoad);
-  for (float& value : values) value /= scale;
-  narrow_row(config.cache_type, values.data(), dim, place.in(side.cache));
+  store_scaled(config.cache_type, values, scale, place.in(side.cache));
 }
 
 void run_on_cpu(const Config& config, const Problem& problem) {

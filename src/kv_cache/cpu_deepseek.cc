@@ -1,41 +1,24 @@
 // Appending to the caches of MLA and the indexer on the CPU.
-#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstring>
 #include <span>
 
 #include "core/float_formats.h"
+#include "core/host_memory.h"
 #include "kv_cache/cpu.h"
+#include "kv_cache/cpu_quantise.h"
 #include "kv_cache/kernels/quantise.h"
 #include "kv_cache/slots.h"
 
 namespace pagewarp::kv_cache {
 namespace {
 
-constexpr auto kLoad = [](const float* address) { return *address; };
-
 template <int kChannels>
 std::array<float, kChannels> widened(Element type, const u8* row) {
   std::array<float, kChannels> values;
   widen_row(type, row, kChannels, values.data());
   return values;
-}
-
-float largest_magnitude(std::span<const float> values) {
-  float largest = 0;
-  for (const float value : values) largest = std::max(largest, finite_magnitude(value));
-  return largest;
-}
-
-float rounded_scale(float scale, bool to_power_of_two) {
-  return to_power_of_two ? std::bit_cast<float>(power_of_two_above(std::bit_cast<u32>(scale)))
-                         : scale;
-}
-
-void store_fp8(std::span<float> values, float scale, u8* target) {
-  for (float& value : values) value /= scale;
-  narrow_row<Element::kE4M3>(values.data(), static_cast<int>(values.size()), target);
 }
 
 /// Copies the channels, or quantises them all with one scale.
@@ -47,7 +30,7 @@ void write_part(Element type, const u8* source, Element cache_type, u8* target,
     return;
   }
   auto values = widened<kChannels>(type, source);
-  store_fp8(values, scale.get(kLoad), target);
+  store_scaled(Element::kE4M3, values, scale.get(kLoad), target);
 }
 
 void write_groups(Element type, const MlaProblem& problem, int token, MlaPlace place) {
@@ -56,15 +39,15 @@ void write_groups(Element type, const MlaProblem& problem, int token, MlaPlace p
   for (int first = 0; first < mla::kLatentDim; first += mla::kScaleGroup) {
     const auto group = std::span(values).subspan(first, mla::kScaleGroup);
     const float scale =
-        rounded_scale(mla_scale(largest_magnitude(group)), problem.power_of_two_scales);
+        rounded_scale(mla_scale(largest_finite_magnitude(group)), problem.power_of_two_scales);
     scales[first / mla::kScaleGroup] = scale;
-    store_fp8(group, scale, place.in(problem.cache.latent) + first);
+    store_scaled(Element::kE4M3, group, scale, place.in(problem.cache.latent) + first);
   }
 }
 
 void write_fp4(std::span<const float> values, IndexerPlace place) {
   for (int first = 0; first < indexer::kChannels; first += kFp4Group) {
-    const float magnitude = largest_magnitude(values.subspan(first, kFp4Group));
+    const float magnitude = largest_finite_magnitude(values.subspan(first, kFp4Group));
     const float scale = rounded_scale(indexer_scale(magnitude, true), true);
     place.scales[first / kFp4Group] = ue8m0_code(std::bit_cast<u32>(scale));
     for (int i = first; i < first + kFp4Group; i += 2) {
@@ -100,10 +83,10 @@ void run_on_cpu(const IndexerConfig& config, const IndexerProblem& problem) {
       write_fp4(values, place);
       return;
     }
-    const float scale =
-        rounded_scale(indexer_scale(largest_magnitude(values), false), problem.power_of_two_scales);
+    const float scale = rounded_scale(indexer_scale(largest_finite_magnitude(values), false),
+                                      problem.power_of_two_scales);
     std::memcpy(place.scales, &scale, sizeof(scale));
-    store_fp8(values, scale, place.data);
+    store_scaled(Element::kE4M3, values, scale, place.data);
   });
 }
 

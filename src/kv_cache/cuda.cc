@@ -3,7 +3,6 @@
 #include <string>
 
 #include "runtime/config_text.h"
-#include "runtime/cuda_device.h"
 #include "runtime/kernel_for.h"
 
 namespace pagewarp::kv_cache {
@@ -48,23 +47,18 @@ KernelSource kernel_source(const IndexerConfig& config, const DeviceLimits& limi
 }
 
 void run_on_cuda(int device_index, const Config& config, const Problem& problem, Stream stream) {
-  CudaDevice& device = CudaDevice::get(device_index);
-  device.launch(kernel_for(device, config), config.row_lanes().blocks_for(problem.rows), &problem,
-                stream);
+  launch_kernel(device_index, config, config.row_lanes().blocks_for(problem.rows), problem, stream);
 }
 
 void run_on_cuda(int device_index, const MlaConfig& config, const MlaProblem& problem,
                  Stream stream) {
-  CudaDevice& device = CudaDevice::get(device_index);
-  device.launch(kernel_for(device, config), MlaConfig::kRow.blocks_for(problem.tokens), &problem,
-                stream);
+  launch_kernel(device_index, config, MlaConfig::kRow.blocks_for(problem.tokens), problem, stream);
 }
 
 void run_on_cuda(int device_index, const IndexerConfig& config, const IndexerProblem& problem,
                  Stream stream) {
-  CudaDevice& device = CudaDevice::get(device_index);
-  device.launch(kernel_for(device, config), IndexerConfig::kRow.blocks_for(problem.tokens),
-                &problem, stream);
+  launch_kernel(device_index, config, IndexerConfig::kRow.blocks_for(problem.tokens), problem,
+                stream);
 }
 
 }  // namespace pagewarp::kv_cache

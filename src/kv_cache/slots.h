@@ -20,9 +20,6 @@ struct SlotArguments {
   std::int64_t capacity;  ///< At most kMaxSlots.
 };
 
-/// Null if it is not given.
-u32* check_status(const Checker& check, Device device, const TensorView& status);
-
 SlotList check_slots(const Checker& check, Device device, const SlotArguments& arguments);
 
 /// For slots in CPU memory: calls `write(token, slot)` in parallel for those inside the cache, and

@@ -12,8 +12,7 @@ inline TokenRows check_token_rows(const Checker& check, const char* name, const 
   check.range("the token count", rows.shape[0], 0, attn::kMaxQueryRows);
   check.rows(name, rows, 16);
   if (is_empty(rows)) return {};
-  return {static_cast<const u8*>(rows.data),
-          rows.shape[0] > 1 ? rows.strides[0] * dtype_bytes(rows.dtype) : 0};
+  return {static_cast<const u8*>(rows.data), stride_bytes(rows, 0)};
 }
 
 }  // namespace pagewarp::kv_cache

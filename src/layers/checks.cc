@@ -133,7 +133,7 @@ class LayerChecker {
       check_.fail(std::string("scales is given, but out has dtype ") + dtype_name(x_.dtype) +
                   "; scales are only for quantising");
     }
-    if (out.scale.tensor.given() || out.scale.value != 1) {
+    if (is_given(out.scale)) {
       check_.fail("scale and scales are both given; a scale is either given or computed");
     }
     config_.scaling = scaling_of(scales);

@@ -5,7 +5,6 @@
 #include <bit>
 #include <cmath>
 #include <cstddef>
-#include <cstdint>
 #include <mutex>
 #include <numbers>
 #include <span>
@@ -13,6 +12,7 @@
 
 #include "core/float_formats.h"
 #include "core/threads.h"
+#include "kv_cache/cpu_quantise.h"
 #include "layers/kernels/scales.h"
 
 namespace pagewarp::layers {
@@ -43,15 +43,9 @@ float activate(Operation operation, float x) {
   return x / (1 + std::exp(-z));
 }
 
-float largest_magnitude(std::span<const float> values) {
-  float largest = 0;
-  for (const float value : values) largest = std::max(largest, kv_cache::finite_magnitude(value));
-  return largest;
-}
-
 float scale_for(const Config& config, const Problem& problem, float magnitude) {
   const float scale = kv_cache::fitting_scale(magnitude, largest_of(config.format));
-  return std::bit_cast<float>(rounded_scale_bits(std::bit_cast<u32>(scale), problem.power_of_two));
+  return kv_cache::rounded_scale(scale, problem.power_of_two);
 }
 
 /// One row at a time, as floats.
@@ -128,7 +122,7 @@ class Row {
         auto* entry = reinterpret_cast<float*>(of(problem_.scales) +
                                                (first / columns * problem_.group_stride));
         if (config_.scaling == Scaling::kRow || config_.scaling == Scaling::kGroup) {
-          *entry = scale_for(config_, problem_, largest_magnitude(group));
+          *entry = scale_for(config_, problem_, kv_cache::largest_finite_magnitude(group));
         }
         scale *= *entry;
       }
@@ -147,11 +141,9 @@ class Row {
 /// Calls `visit(Row&, index)` for each row, in parallel.
 template <class Visit>
 void for_each_row(const Config& config, const Problem& problem, Visit visit) {
-  const int task_rows = ceil_div(kTaskElements, config.width);
-  parallel_for(ceil_div(problem.rows, task_rows), [&](std::int64_t task) {
+  parallel_runs(problem.rows, ceil_div(kTaskElements, config.width), [&](int first, int end) {
     Row row(config, problem);
-    const int first = static_cast<int>(task) * task_rows;
-    for (int i = first; i < std::min(first + task_rows, problem.rows); ++i) visit(row, i);
+    for (int i = first; i < end; ++i) visit(row, i);
   });
 }
 
@@ -159,7 +151,7 @@ void compute_tensor_scale(const Config& config, const Problem& problem) {
   std::mutex mutex;
   float largest = 0;
   for_each_row(config, problem, [&](Row& row, int index) {
-    const float magnitude = largest_magnitude(row.compute(index));
+    const float magnitude = kv_cache::largest_finite_magnitude(row.compute(index));
     const std::scoped_lock lock(mutex);
     largest = std::max(largest, magnitude);
   });

@@ -8,22 +8,14 @@
 #include "runtime/kernel_for.h"
 
 namespace pagewarp::layers {
-namespace {
-
-template <class Enum>
-std::string enum_field(const std::string& name, const std::string& type, Enum value) {
-  return "." + name + " = " + type + "(" + literal(static_cast<int>(value)) + "), ";
-}
-
-}  // namespace
 
 KernelSource kernel_source(const Config& config, const DeviceLimits& limits) {
   const std::string fields =
-      enum_field("operation", "Operation", config.operation) + field("type", config.type) +
+      field("operation", "Operation", config.operation) + field("type", config.type) +
       field("width", config.width) + field("aligned", config.aligned) +
-      enum_field("format", "Format", config.format) +
-      enum_field("scaling", "Scaling", config.scaling) + field("residual", config.residual) +
-      field("weights", config.weights) + field("weight_type", config.weight_type);
+      field("format", "Format", config.format) + field("scaling", "Scaling", config.scaling) +
+      field("residual", config.residual) + field("weights", config.weights) +
+      field("weight_type", config.weight_type);
   const Shape shape = shape_of(config);
   return {.entry = "layer",
           .text = configured_text("layers", fields, "layer.cuh"),

@@ -7,10 +7,6 @@
 
 namespace pagewarp::layers {
 
-i64 stride_bytes(const TensorView& tensor, int axis) {
-  return tensor.shape[axis] > 1 ? tensor.strides[axis] * dtype_bytes(tensor.dtype) : 0;
-}
-
 attn::HeadRows RowChecker::input(const char* name, const TensorView& tensor) {
   const int bytes = dtype_bytes(tensor.dtype);
   check_.rows(name, tensor, bytes);
@@ -43,7 +39,7 @@ void RowChecker::in_place_or_apart(const char* name, const TensorView& output,
 const float* check_output_scale(const Checker& check, const char* name, const Scale& scale,
                                 const char* output_name, const TensorView& output) {
   const TensorView& tensor = scale.tensor;
-  if (!tensor.given() && scale.value == 1) return nullptr;
+  if (!is_given(scale)) return nullptr;
   if (!output.given() || dtype_bytes(output.dtype) != 1) {
     check.fail(
         std::string(name) + " is given, but " + output_name +
@@ -52,17 +48,7 @@ const float* check_output_scale(const Checker& check, const char* name, const Sc
   }
   check.positive(name, scale.value);
   if (!tensor.given()) return nullptr;
-  check.dtype(name, tensor, {DType::kFloat32});
-  check.on_device(name, tensor, output.device);
-  check.range("the rank of a scale", tensor.rank, 0, TensorView::kMaxRank);
-  for (int axis = 0; axis < tensor.rank; ++axis) {
-    if (tensor.shape[axis] != 1) {
-      check.fail(std::string(name) + " has shape " + shape_string(tensor) +
-                 "; it must have one element");
-    }
-  }
-  check.elements(name, tensor);
-  return static_cast<const float*>(tensor.data);
+  return static_cast<const float*>(check.one_element(name, tensor, output.device, DType::kFloat32));
 }
 
 }  // namespace pagewarp::layers

@@ -28,9 +28,6 @@ class RowChecker {
   bool aligned_ = true;
 };
 
-/// In bytes; 0 for an axis of size 1.
-i64 stride_bytes(const TensorView& tensor, int axis);
-
 /// Checks the scale of a whole output, and returns the address of its tensor's element, or null.
 const float* check_output_scale(const Checker& check, const char* name, const Scale& scale,
                                 const char* output_name, const TensorView& output);

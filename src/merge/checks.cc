@@ -31,7 +31,7 @@ attn::HeadRows check_out(const Checker& check, const char* name, const TensorVie
   check.tensor(name, out, first.device, dtype,
                {{"tokens", first.shape[0]}, {"heads", first.shape[1]}, {"dim", first.shape[2]}});
   check.rows(name, out, dtype_bytes(dtype) == 1 ? 8 : 16);
-  return head_rows(out);
+  return attn::head_rows(out);
 }
 
 attn::HeadRows check_lse(const Checker& check, const char* name, const TensorView& lse,
@@ -39,15 +39,15 @@ attn::HeadRows check_lse(const Checker& check, const char* name, const TensorVie
   check.tensor(name, lse, first.device, DType::kFloat32,
                {{"tokens", first.shape[0]}, {"heads", first.shape[1]}});
   check.elements(name, lse);
-  return head_rows(lse);
+  return attn::head_rows(lse);
 }
 
 /// An output that starts where its input does must be that input, element for element.
 void check_in_place(const Checker& check, const char* name, const TensorView& output,
                     const char* input_name, const TensorView& input) {
   if (output.data != input.data || is_empty(output)) return;
-  const attn::HeadRows written = head_rows(output);
-  const attn::HeadRows read = head_rows(input);
+  const attn::HeadRows written = attn::head_rows(output);
+  const attn::HeadRows read = attn::head_rows(input);
   if (output.dtype != input.dtype || written.token_stride != read.token_stride ||
       written.head_stride != read.head_stride) {
     check.fail(std::string(name) + " starts at the same address as " + input_name +
@@ -79,11 +79,6 @@ StateRows check_merged(const Checker& check, std::span<const AttentionState> sta
 }
 
 }  // namespace
-
-attn::HeadRows head_rows(const TensorView& tensor) {
-  const attn::KvRows rows = attn::rows_of(tensor, attn::kTokenRows);
-  return {static_cast<u8*>(tensor.data), rows.slot_stride, rows.head_stride};
-}
 
 Merge check_merge(const Checker& check, std::span<const AttentionState> states,
                   const AttentionState& merged, const Scale& out_scale) {

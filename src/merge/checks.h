@@ -16,9 +16,6 @@ inline constexpr std::array<const char*, kMaxStates> kOutNames = {
 inline constexpr std::array<const char*, kMaxStates> kLseNames = {
     "lses[0]", "lses[1]", "lses[2]", "lses[3]", "lses[4]", "lses[5]", "lses[6]", "lses[7]"};
 
-/// The rows of a checked tensor whose first axes are [tokens, heads].
-attn::HeadRows head_rows(const TensorView& tensor);
-
 struct Merge {
   Config config;
   Problem problem;

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <cstdint>
 #include <limits>
 #include <numbers>
 
 #include "core/float_formats.h"
+#include "core/host_memory.h"
 #include "core/threads.h"
 
 namespace pagewarp::merge {
@@ -15,7 +15,6 @@ namespace {
 
 constexpr int kTaskRows = 256;
 constexpr float kEmpty = -std::numeric_limits<float>::infinity();
-constexpr auto kLoad = [](const auto* address) { return *address; };
 
 void merge_row(const Config& config, const Problem& problem, int token, int head) {
   if (config.partial && !problem.coverage.has(config.states - 1, token, kLoad)) return;
@@ -55,9 +54,8 @@ void run_on_cpu(const Config& config, const Problem& problem) {
     problem.coverage.tags->refused = problem.coverage.plan_tag;
     return;
   }
-  parallel_for(ceil_div(problem.rows, kTaskRows), [&](std::int64_t task) {
-    const int first = static_cast<int>(task) * kTaskRows;
-    for (int row = first; row < std::min(first + kTaskRows, problem.rows); ++row) {
+  parallel_runs(problem.rows, kTaskRows, [&](int first, int end) {
+    for (int row = first; row < end; ++row) {
       merge_row(config, problem, row / problem.heads.value, row % problem.heads.value);
     }
   });

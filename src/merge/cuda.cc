@@ -1,7 +1,6 @@
 #include "merge/cuda.h"
 
 #include "runtime/config_text.h"
-#include "runtime/cuda_device.h"
 #include "runtime/kernel_for.h"
 
 namespace pagewarp::merge {
@@ -18,9 +17,7 @@ KernelSource kernel_source(const Config& config, const DeviceLimits& limits) {
 }
 
 void run_on_cuda(int device_index, const Config& config, const Problem& problem, Stream stream) {
-  CudaDevice& device = CudaDevice::get(device_index);
-  device.launch(kernel_for(device, config), config.row_lanes().blocks_for(problem.rows), &problem,
-                stream);
+  launch_kernel(device_index, config, config.row_lanes().blocks_for(problem.rows), problem, stream);
 }
 
 }  // namespace pagewarp::merge

@@ -1,8 +1,6 @@
 #include "mla/check_cache.h"
 
-#include <algorithm>
 #include <cstdint>
-#include <span>
 #include <string>
 
 #include "attention/row_axes.h"
@@ -12,12 +10,6 @@ namespace pagewarp::mla {
 namespace {
 
 constexpr int kGroups = kLatentDim / kScaleGroup;
-
-bool has_one_element(const TensorView& tensor) {
-  return tensor.rank <= TensorView::kMaxRank &&
-         std::ranges::all_of(std::span(tensor.shape).first(tensor.rank),
-                             [](std::int64_t size) { return size == 1; });
-}
 
 CacheRows check_rows(const Checker& check, const char* name, const TensorView& tensor) {
   check.rows(name, tensor, 16);
@@ -40,7 +32,7 @@ CacheRows shifted(CacheRows rows, int bytes) {
 }
 
 void refuse_scale(const Checker& check, const char* name, const Scale& scale, const char* reason) {
-  if (scale.value == 1 && !scale.tensor.given()) return;
+  if (!is_given(scale)) return;
   check.fail(std::string(name) + " is given, but " + reason + "; it must not be");
 }
 
@@ -116,24 +108,16 @@ void add_scales(const Checker& check, const MlaCache& cache, CheckedCache& check
 
 Factor check_factor(const Checker& check, const char* name, const Scale& scale, Device device) {
   check.positive(name, scale.value);
-  const TensorView& tensor = scale.tensor;
-  if (!tensor.given()) return {nullptr, scale.value};
-  if (!has_one_element(tensor)) {
-    check.fail(std::string(name) + " has shape " + shape_string(tensor) +
-               "; it must have one element");
-  }
-  check.dtype(name, tensor, {DType::kFloat32});
-  check.on_device(name, tensor, device);
-  check.elements(name, tensor);
-  return {static_cast<const float*>(tensor.data), scale.value};
+  if (!scale.tensor.given()) return {nullptr, scale.value};
+  return {static_cast<const float*>(check.one_element(name, scale.tensor, device, DType::kFloat32)),
+          scale.value};
 }
 
 CheckedCache check_cache(const Checker& check, const MlaCache& cache, DType query_type,
                          Device device) {
   const TensorView& rows = cache.rows;
-  check.shape("cache.rows", rows, {{"pages"}, {"page_size"}, {"width"}});
-  check.dtype("cache.rows", rows, {query_type, DType::kFloat8E4M3, DType::kUInt8});
-  check.on_device("cache.rows", rows, device);
+  check.tensor("cache.rows", rows, device, {query_type, DType::kFloat8E4M3, DType::kUInt8},
+               {{"pages"}, {"page_size"}, {"width"}});
   check_width(check, cache);
   check.range("the page count of cache.rows", rows.shape[0], 0, attn::kMaxKvLen);
   check.range("the page size of cache.rows", rows.shape[1], 1, attn::kMaxKvLen);

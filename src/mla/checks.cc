@@ -14,18 +14,13 @@ namespace {
 
 constexpr int kMaxInt = std::numeric_limits<int>::max();
 
-attn::HeadRows head_rows(const TensorView& tensor) {
-  const attn::KvRows rows = attn::rows_of(tensor, attn::kTokenRows);
-  return {static_cast<u8*>(tensor.data), rows.slot_stride, rows.head_stride};
-}
-
 /// A tensor with a row for each of `q`, of its type.
 attn::HeadRows check_like_q(const Checker& check, const char* name, const TensorView& tensor,
                             const TensorView& q, int channels) {
   check.tensor(name, tensor, q.device, q.dtype,
                {{"tokens", q.shape[0]}, {"heads", q.shape[1]}, {"channels", channels}});
   check.rows(name, tensor, 16);
-  return head_rows(tensor);
+  return attn::head_rows(tensor);
 }
 
 void add_queries(const Checker& check, const MlaTensors& tensors, bool cache_has_rope,
@@ -48,7 +43,7 @@ void add_queries(const Checker& check, const MlaTensors& tensors, bool cache_has
   }
   check.range("the token count of q", q.shape[0], 0, attn::kMaxQueryRows / q.shape[1]);
   check.rows("q", q, 16);
-  problem.q = head_rows(q);
+  problem.q = attn::head_rows(q);
   problem.query_tokens = static_cast<int>(q.shape[0]);
   problem.heads = Divisor::of(static_cast<int>(q.shape[1]));
   if (tensors.q_rope.given()) {
@@ -78,7 +73,7 @@ void add_outputs(const Checker& check, const MlaTensors& tensors, Problem& probl
   check.elements("lse", tensors.lse);
   check_output(check, "lse", tensors.lse, tensors);
   check.apart("lse", tensors.lse, "out", tensors.out);
-  problem.lse = head_rows(tensors.lse);
+  problem.lse = attn::head_rows(tensors.lse);
 }
 
 void add_options(const Checker& check, const MlaOptions& options, Device device, Problem& problem) {
@@ -122,14 +117,6 @@ Slots check_slots(const Checker& check, const ChosenSlots& chosen, const TensorV
       .counts = chosen.counts.given() ? static_cast<const int*>(chosen.counts.data) : nullptr,
       .width = static_cast<int>(slots.shape[1]),
       .limit = static_cast<int>(lesser<i64>(i64{cache.pages} * cache.page_size.value, kMaxInt))};
-}
-
-u32* check_status(const Checker& check, const TensorView& status, Device device) {
-  if (!status.given()) return nullptr;
-  status.rank == 0 ? check.tensor("status", status, device, DType::kInt32, {})
-                   : check.tensor("status", status, device, DType::kInt32, {{"elements", 1}});
-  check.elements("status", status);
-  return static_cast<u32*>(status.data);
 }
 
 }  // namespace
@@ -184,7 +171,7 @@ SparseRun check_sparse(const Checker& check, const MlaTensors& tensors, const Ch
   Run run = check_tensors(check, tensors, options);
   run.problem.causal = false;
   run.problem.slots = check_slots(check, chosen, q, run.problem.cache);
-  return {run, check_status(check, chosen.status, q.device)};
+  return {run, check.status(chosen.status, q.device)};
 }
 
 }  // namespace pagewarp::mla

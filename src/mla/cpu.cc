@@ -6,6 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "attention/cpu_requests.h"
+#include "core/host_memory.h"
 #include "core/threads.h"
 #include "mla/cpu_tile.h"
 
@@ -15,19 +17,7 @@ namespace {
 class CpuBackend final : public Backend {
  public:
   void schedule(const attn::BatchIndex& batch, bool /*causal*/, Stream /*stream*/) override {
-    requests_.clear();
-    int claimed_tokens = 0;
-    const auto load = [](const int* entry) { return *entry; };
-    for (int b = 0; b < batch.requests; ++b) {
-      const attn::Request request = attn::read_request(batch, b, load, faults_);
-      if (request.query_len == 0) continue;
-      if (request.query_start < claimed_tokens) {
-        faults_ |= attn::kBadQueryRange;
-      } else {
-        requests_.push_back(request);
-      }
-      claimed_tokens = std::max(claimed_tokens, request.query_start + request.query_len);
-    }
+    requests_ = attn::kept_requests(batch, faults_);
   }
 
   void run(const Run& run, Stream /*stream*/) override {
@@ -42,7 +32,7 @@ class CpuBackend final : public Backend {
  private:
   std::vector<CpuTile> tiles_of(const Problem& problem) {
     std::vector<CpuTile> tiles;
-    for (const attn::Request& request : requests_) {
+    for (const auto& [request, index] : requests_) {
       if (request.query_len > problem.query_tokens - request.query_start) {
         faults_ |= attn::kBadQueryRange;
         continue;
@@ -56,7 +46,7 @@ class CpuBackend final : public Backend {
     return tiles;
   }
 
-  std::vector<attn::Request> requests_;
+  std::vector<attn::KeptRequest> requests_;
   u32 faults_ = 0;
 };
 
@@ -79,7 +69,7 @@ void run_sparse_on_cpu(const SparseRun& sparse) {
     const int first_row = static_cast<int>(index % token_tiles) * kCpuTileRows;
     faults |= attend_tile(sparse.run, {request, first_row, true});
   });
-  if (sparse.status != nullptr) *sparse.status |= faults;
+  report(sparse.status, faults);
 }
 
 }  // namespace pagewarp::mla

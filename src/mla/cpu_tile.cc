@@ -10,12 +10,12 @@
 
 #include "attention/kernels/work.h"
 #include "core/float_formats.h"
+#include "core/host_memory.h"
 
 namespace pagewarp::mla {
 namespace {
 
 constexpr float kNothing = -std::numeric_limits<float>::infinity();
-constexpr auto kLoad = [](const float* address) { return *address; };
 
 /// The rotary channels are zeros if there are none.
 using Channels = std::array<float, kLatentDim + kRopeDim>;

@@ -1,8 +1,6 @@
 #include "mla/cuda.h"
 
-#include <atomic>
-#include <random>
-
+#include "attention/plan_state.h"
 #include "mla/choose.h"
 #include "mla/hopper_args.h"
 #include "mla/kernels/schedule_args.h"
@@ -14,21 +12,10 @@
 namespace pagewarp::mla {
 namespace {
 
-DeviceLimits limits_of(int device_index) {
-  return apply_kernel_set(CudaDevice::get(device_index).limits());
-}
-
-/// Tells a plan's schedule from another plan's, and from what the workspace held before.
-u32 new_plan_tag() {
-  // The top bits keep it away from attention's tags, small integers and the usual fill patterns.
-  static std::atomic<u32> next{std::random_device{}()};
-  return 0x90000000U | (next++ & 0x0FFFFFFFU);
-}
-
-/// All but the problem and its division. Gives up splitting if the memory is too small for it.
-MergeArgs arguments_for(Choice& choice, void* memory, std::size_t bytes) {
-  if (bytes < partial_bytes(choice)) choice.may_split = false;
-  return {.run = {.partials = lay_out_partials(choice, memory),
+/// All but the problem and its division. Gives up splitting if the workspace is too small for it.
+MergeArgs arguments_for(Choice& choice, Arena arena, std::size_t workspace_bytes) {
+  if (workspace_bytes - arena.used() < partial_bytes(choice)) choice.may_split = false;
+  return {.run = {.partials = lay_out_partials(choice, arena),
                   .teams = choice.teams,
                   .team_size = Divisor::of(choice.team_size)}};
 }
@@ -57,12 +44,12 @@ class CudaBackend final : public Backend {
  public:
   CudaBackend(const MlaSpec& spec, void* workspace, std::size_t workspace_bytes)
       : device_(CudaDevice::get(spec.device.index)),
-        choice_(choose_dense(spec, limits_of(spec.device.index))),
+        choice_(choose_dense(spec, device_.usable_limits())),
         schedule_kernel_(kernel_for(device_, KernelKey::schedule(choice_))) {
-    const ScheduleLists lists = lay_out_lists(spec, choice_, workspace);
-    const std::size_t used = list_bytes(spec, choice_);
-    const u32 tag = new_plan_tag();
-    args_ = arguments_for(choice_, static_cast<u8*>(workspace) + used, workspace_bytes - used);
+    Arena arena(workspace);
+    const ScheduleLists lists = lay_out_lists(spec, choice_, arena);
+    const u32 tag = attn::new_plan_tag();
+    args_ = arguments_for(choice_, arena, workspace_bytes);
     args_.run.listed = {lists.header, tag, lists.boundaries, lists.groups};
     args_.run.faults = &lists.header->status.faults;
     args_.splits = lists.splits;
@@ -87,12 +74,7 @@ class CudaBackend final : public Backend {
   }
 
   Status take_status(Stream stream) override {
-    attn::PlanStatus* on_device = &schedule_.lists.header->status;
-    attn::PlanStatus status{};
-    device_.read(&status, on_device, sizeof status, stream);
-    if (status.plan_tag != schedule_.plan_tag || status.faults == 0) return kStatusOk;
-    device_.zero(&on_device->faults, sizeof status.faults, stream);
-    return status.faults;
+    return attn::take_faults(device_, schedule_.lists.header, schedule_.plan_tag, stream);
   }
 
  private:
@@ -106,13 +88,15 @@ class CudaBackend final : public Backend {
 }  // namespace
 
 WorkspaceSize cuda_workspace_size(const MlaSpec& spec) {
-  const Choice choice = choose_dense(spec, limits_of(spec.device.index));
-  const std::size_t lists = list_bytes(spec, choice);
-  return {.minimum = lists, .preferred = lists + partial_bytes(choice)};
+  const Choice choice = choose_dense(spec, CudaDevice::get(spec.device.index).usable_limits());
+  Arena arena;
+  lay_out_lists(spec, choice, arena);
+  return {.minimum = arena.used(), .preferred = arena.used() + partial_bytes(choice)};
 }
 
 WorkspaceSize cuda_sparse_workspace_size(int device_index, int heads) {
-  return {.minimum = 0, .preferred = partial_bytes(choose_sparse(heads, limits_of(device_index)))};
+  const Choice choice = choose_sparse(heads, CudaDevice::get(device_index).usable_limits());
+  return {.minimum = 0, .preferred = partial_bytes(choice)};
 }
 
 std::unique_ptr<Backend> make_cuda_backend(const MlaSpec& spec, void* workspace,
@@ -123,14 +107,15 @@ std::unique_ptr<Backend> make_cuda_backend(const MlaSpec& spec, void* workspace,
 void run_sparse_on_cuda(int device_index, const SparseRun& sparse, void* workspace,
                         std::size_t workspace_bytes, Stream stream) {
   const Problem& problem = sparse.run.problem;
-  Choice choice = choose_sparse(problem.heads.value, limits_of(device_index));
-  MergeArgs args = arguments_for(choice, workspace, workspace_bytes);
+  CudaDevice& device = CudaDevice::get(device_index);
+  Choice choice = choose_sparse(problem.heads.value, device.usable_limits());
+  MergeArgs args = arguments_for(choice, Arena(workspace), workspace_bytes);
   const Uniform uniform = divide_uniformly(choice, problem);
   args.run.problem = problem;
   args.run.uniform = uniform;
   args.run.faults = sparse.status;
   args.run.teams = ceil_div(uniform.steps, uniform.team_steps);
-  launch(CudaDevice::get(device_index), choice, sparse.run, args, splits_groups(uniform), stream);
+  launch(device, choice, sparse.run, args, splits_groups(uniform), stream);
 }
 
 }  // namespace pagewarp::mla

@@ -2,6 +2,7 @@
 #include <memory>
 #include <optional>
 
+#include "attention/plan_state.h"
 #include "mla/backend.h"
 #include "mla/checks.h"
 #include "mla/cpu.h"
@@ -16,12 +17,6 @@ bool is_cpu(Device device) { return device.kind == DeviceKind::kCpu; }
 
 WorkspaceSize workspace_size(const MlaSpec& spec) {
   return is_cpu(spec.device) ? WorkspaceSize{} : mla::cuda_workspace_size(spec);
-}
-
-template <class State>
-State& live(const Checker& check, const std::unique_ptr<State>& state) {
-  if (!state) check.fail("the plan was moved from; use the one it was moved to");
-  return *state;
 }
 
 }  // namespace
@@ -53,7 +48,7 @@ MlaPlan::~MlaPlan() = default;
 void MlaPlan::schedule(const TensorView& query_indptr, const KvIndex& kv, bool causal,
                        Stream stream) {
   const Checker check{"mla.schedule"};
-  State& state = live(check, state_);
+  State& state = attn::live(check, state_);
   const attn::BatchIndex batch = mla::check_batch(check, state.spec, query_indptr, kv);
   state.backend->schedule(batch, causal, stream);
   state.batch = batch;
@@ -61,7 +56,7 @@ void MlaPlan::schedule(const TensorView& query_indptr, const KvIndex& kv, bool c
 
 void MlaPlan::run(const MlaTensors& tensors, const MlaOptions& options, Stream stream) {
   const Checker check{"mla.run"};
-  State& state = live(check, state_);
+  State& state = attn::live(check, state_);
   if (!state.batch) check.fail("the plan has no schedule; call schedule before run");
   const mla::Run run = mla::check_run(check, state.spec, tensors, options);
   if (trace::enabled()) trace::record_mla(state.spec, *state.batch, tensors, run);
@@ -69,7 +64,7 @@ void MlaPlan::run(const MlaTensors& tensors, const MlaOptions& options, Stream s
 }
 
 Status MlaPlan::take_status(Stream stream) {
-  return live(Checker{"mla.take_status"}, state_).backend->take_status(stream);
+  return attn::live(Checker{"mla.take_status"}, state_).backend->take_status(stream);
 }
 
 WorkspaceSize sparse_mla_workspace_size(Device device, int heads) {

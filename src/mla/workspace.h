@@ -3,6 +3,7 @@
 
 #include <cstddef>
 
+#include "core/arena.h"
 #include "mla/choose.h"
 #include "mla/kernels/schedule_args.h"
 #include "pagewarp/mla.h"
@@ -10,10 +11,9 @@
 namespace pagewarp::mla {
 
 /// The lists come first, and the partial results straight after them.
-std::size_t list_bytes(const MlaSpec& spec, const Choice& choice);
-std::size_t partial_bytes(const Choice& choice);
+ScheduleLists lay_out_lists(const MlaSpec& spec, const Choice& choice, Arena& arena);
+Partials lay_out_partials(const Choice& choice, Arena& arena);
 
-ScheduleLists lay_out_lists(const MlaSpec& spec, const Choice& choice, void* memory);
-Partials lay_out_partials(const Choice& choice, void* memory);
+std::size_t partial_bytes(const Choice& choice);
 
 }  // namespace pagewarp::mla

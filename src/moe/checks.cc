@@ -54,9 +54,8 @@ struct WeightChecker {
 
   [[nodiscard]] Product unpacked() const {
     const TensorView& values = weights.values;
-    check.shape(name, values, {{"experts"}, {"channels"}, {"depth"}});
-    check.dtype(name, values, {x.dtype, DType::kFloat8E4M3});
-    check.on_device(name, values, x.device);
+    check.tensor(name, values, x.device, {x.dtype, DType::kFloat8E4M3},
+                 {{"experts"}, {"channels"}, {"depth"}});
     check.range("the number of experts", values.shape[0], 1, kMaxExperts);
     const gemm::Form form = unpacked_form(x.dtype, values.dtype != x.dtype);
     gemm::check_sizes(check, form.type, 0, values.shape[1], values.shape[2]);
@@ -64,14 +63,14 @@ struct WeightChecker {
     check.distinct_elements(name, values);
     return {form,
             {.weights = static_cast<const u8*>(values.data),
-             .channel_stride = stride_bytes(1),
-             .expert_stride = stride_bytes(0),
+             .channel_stride = checked_stride(1),
+             .expert_stride = checked_stride(0),
              .channels = static_cast<int>(values.shape[1]),
              .depth = static_cast<int>(values.shape[2]),
              .experts = static_cast<int>(values.shape[0])}};
   }
 
-  [[nodiscard]] i64 stride_bytes(int axis) const {
+  [[nodiscard]] i64 checked_stride(int axis) const {
     const TensorView& values = weights.values;
     if (values.shape[axis] <= 1) return 0;
     const int bytes = dtype_bytes(values.dtype);
@@ -113,31 +112,19 @@ Picks check_picks(const Checker& check, const Layer& layer, const ExpertTensors&
           .wide_ids = tensors.ids.dtype == DType::kInt64};
 }
 
-u32* check_status(const Checker& check, Device device, const TensorView& status) {
-  if (!status.given()) return nullptr;
-  status.rank == 0 ? check.tensor("status", status, device, DType::kInt32, {})
-                   : check.tensor("status", status, device, DType::kInt32, {{"elements", 1}});
-  check.elements("status", status);
-  return static_cast<u32*>(status.data);
-}
-
 void check_apart(const Checker& check, const Experts& experts, const ExpertTensors& tensors) {
-  for (const auto& [name, tensor] : {std::pair{"gate_up", &experts.gate_up.values},
-                                     {"gate_up", &experts.gate_up.packed.data},
-                                     {"gate_up_scales", &experts.gate_up.scales},
-                                     {"down", &experts.down.values},
-                                     {"down", &experts.down.packed.data},
-                                     {"down_scales", &experts.down.scales},
-                                     {"ids", &tensors.ids},
-                                     {"weights", &tensors.weights},
-                                     {"expert_map", &tensors.expert_map},
-                                     {"status", &tensors.status}}) {
-    if (!tensor->given()) continue;
-    check.apart("out", tensors.out, name, *tensor);
-    check.apart("workspace", tensors.workspace, name, *tensor);
-  }
+  check.apart({{"workspace", tensors.workspace}, {"out", tensors.out}},
+              {{"gate_up", experts.gate_up.values},
+               {"gate_up", experts.gate_up.packed.data},
+               {"gate_up_scales", experts.gate_up.scales},
+               {"down", experts.down.values},
+               {"down", experts.down.packed.data},
+               {"down_scales", experts.down.scales},
+               {"ids", tensors.ids},
+               {"weights", tensors.weights},
+               {"expert_map", tensors.expert_map},
+               {"status", tensors.status}});
   check.apart("workspace", tensors.workspace, "x", tensors.x);
-  check.apart("workspace", tensors.workspace, "out", tensors.out);
 }
 
 }  // namespace
@@ -148,9 +135,7 @@ void check_sizes(const Checker& check, i64 tokens, i64 picks, i64 width, i64 inn
   for (const auto& [name, size] :
        {std::pair{"the width", width}, {"the inner width", inner_width}}) {
     check.range(name, size, 8, kMaxWidth);
-    if (size % 8 != 0) {
-      check.fail(name + (" is " + std::to_string(size)) + "; it must be a multiple of 8");
-    }
+    check.multiple(name, size, 8);
   }
 }
 
@@ -201,7 +186,7 @@ Batch check_batch(const Checker& check, const Layer& layer, const ExpertTensors&
                     .x_stride = gemm::check_matrix_rows(check, "x", tensors.x),
                     .out_stride = gemm::check_matrix_rows(check, "out", tensors.out),
                     .out = static_cast<u8*>(tensors.out.data),
-                    .status = check_status(check, layer.device, tensors.status),
+                    .status = check.status(tensors.status, layer.device),
                     .tokens = static_cast<int>(tokens.size)};
   if (batch.out_stride != batch.x_stride) check.apart("out", tensors.out, "x", tensors.x);
   return batch;

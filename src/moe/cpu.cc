@@ -6,15 +6,13 @@
 #include <vector>
 
 #include "core/float_formats.h"
+#include "core/host_memory.h"
 #include "core/threads.h"
+#include "kv_cache/cpu_quantise.h"
 #include "kv_cache/kernels/problem.h"
-#include "kv_cache/kernels/quantise.h"
-#include "layers/kernels/problem.h"
 
 namespace pagewarp::moe {
 namespace {
-
-constexpr auto kLoad = [](const auto* address) { return *address; };
 
 /// Writes the tiles, and returns each expert's first row.
 std::vector<int> place_experts(const Scatter& scatter, std::span<const int> counts) {
@@ -41,7 +39,7 @@ void place_pairs(const Scatter& scatter) {
   for (int pair = 0; pair < scatter.pairs(); ++pair) {
     experts[pair] = scatter.picks.expert(scatter.picks.id(pair, kLoad), kLoad);
     if (experts[pair] >= 0) ++counts[experts[pair]];
-    if (experts[pair] == kBadId && scatter.status != nullptr) *scatter.status |= kBadIdStatus;
+    if (experts[pair] == kBadId) report(scatter.status, kBadIdStatus);
   }
   std::vector<int> next_rows = place_experts(scatter, counts);
   std::ranges::transform(experts, scatter.pair_rows,
@@ -56,12 +54,10 @@ std::vector<float> quantise(Element type, const u8* row, std::span<u8> codes) {
   widen_row(type, row, width, values.data());
   for (int first = 0; first < width; first += gemm::kScaleBlock) {
     const auto block = std::span(values).subspan(first, lesser(gemm::kScaleBlock, width - first));
-    const float largest = std::ranges::max(block, {}, kv_cache::finite_magnitude);
-    scales.push_back(kv_cache::fitting_scale(kv_cache::finite_magnitude(largest),
-                                             layers::largest_of(layers::Format::kE4M3)));
-    for (float& value : block) value /= scales.back();
+    scales.push_back(kv_cache::fitting_scale(kv_cache::largest_finite_magnitude(block),
+                                             kLargestFinite<Element::kE4M3>));
+    kv_cache::store_scaled(Element::kE4M3, block, scales.back(), &codes[first]);
   }
-  narrow_row(Element::kE4M3, values.data(), width, codes.data());
   return scales;
 }
 

@@ -12,8 +12,7 @@ namespace pagewarp::moe {
 KernelSource kernel_source(const Config& config, const DeviceLimits& limits) {
   const bool combines = config.step == Step::kCombine;
   const std::string name = combines ? "combine" : "scatter";
-  const std::string fields =
-      ".step = Step(" + literal(static_cast<int>(config.step)) + "), " + field("type", config.type);
+  const std::string fields = field("step", "Step", config.step) + field("type", config.type);
   return {.entry = "moe_" + name,
           .text = configured_text("moe", fields, name + ".cuh"),
           .arch = limits.arch,

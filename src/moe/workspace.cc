@@ -1,26 +1,22 @@
 #include "moe/workspace.h"
 
-#include <utility>
-
+#include "core/arena.h"
 #include "gemm/kernels/problem.h"
 #include "moe/kernels/problem.h"
 
 namespace pagewarp::moe {
 
 Layout Layout::of(const Sizes& sizes, int tokens) {
-  constexpr std::size_t kLine = 128;
   const std::size_t pairs = static_cast<std::size_t>(tokens) * sizes.picks;
-  std::size_t end = 0;
-  const auto take = [&](std::size_t bytes) {
-    return std::exchange(end, end + round_up(bytes, kLine));
-  };
-  return {.rows = take(pairs * 2 * sizes.width),
-          .gate_up = take(pairs * 4 * sizes.inner_width),
-          .activated = take(pairs * 2 * sizes.inner_width),
-          .tiles = {take(pairs * sizeof(gemm::TokenTile)), take(pairs * sizeof(gemm::TokenTile))},
-          .pair_rows = take(pairs * sizeof(int)),
-          .tile_counts = take(2 * sizeof(int)),
-          .bytes = end};
+  Arena arena;
+  return {.rows = arena.take_bytes(pairs * 2 * sizes.width),
+          .gate_up = arena.take_bytes(pairs * 4 * sizes.inner_width),
+          .activated = arena.take_bytes(pairs * 2 * sizes.inner_width),
+          .tiles = {arena.take_bytes(pairs * sizeof(gemm::TokenTile)),
+                    arena.take_bytes(pairs * sizeof(gemm::TokenTile))},
+          .pair_rows = arena.take_bytes(pairs * sizeof(int)),
+          .tile_counts = arena.take_bytes(2 * sizeof(int)),
+          .bytes = arena.used()};
 }
 
 int most_pass_tokens(const Sizes& sizes, int tokens) {

@@ -7,7 +7,6 @@
 #include "attention/kernels/batch.h"
 #include "core/element.h"
 #include "kv_cache/checks.h"
-#include "kv_cache/slots.h"
 #include "layers/rows.h"
 #include "rope/turns.h"
 
@@ -42,9 +41,9 @@ Heads check_heads(const Checker& check, layers::RowChecker& rows, const TensorVi
   result.rows = static_cast<int>(tokens.size * heads);
   result.heads = Divisor::of(static_cast<int>(divisor));
   if (side.needs_out || side.out.given()) {
-    check.tensor(side.out_name, side.out, q.device, side.out.dtype,
+    check.tensor(side.out_name, side.out, q.device,
+                 {q.dtype, DType::kFloat8E4M3, DType::kFloat8E5M2},
                  {tokens, {side.heads_name, heads}, dim});
-    check.dtype(side.out_name, side.out, {q.dtype, DType::kFloat8E4M3, DType::kFloat8E5M2});
     result.out = rows.output(side.out_name, side.out);
     rows.in_place_or_apart(side.out_name, side.out, side.name, side.in);
   }
@@ -56,11 +55,9 @@ Heads check_heads(const Checker& check, layers::RowChecker& rows, const TensorVi
 
 IndexList check_list(const Checker& check, const char* name, const TensorView& list, Device device,
                      Axis axis) {
-  check.tensor(name, list, device, list.dtype, {axis});
-  check.dtype(name, list, {DType::kInt32, DType::kInt64});
+  check.tensor(name, list, device, {DType::kInt32, DType::kInt64}, {axis});
   check.elements(name, list);
-  return {static_cast<const u8*>(list.data), layers::stride_bytes(list, 0),
-          list.dtype == DType::kInt64};
+  return {static_cast<const u8*>(list.data), stride_bytes(list, 0), list.dtype == DType::kInt64};
 }
 
 Positions check_positions(const Checker& check, const RopeTensors& tensors) {
@@ -129,8 +126,8 @@ void check_frequencies(const Checker& check, const RopeOptions& options) {
 
 void check_keys(const Checker& check, layers::RowChecker& rows, const RopeTensors& tensors,
                 const RopeOptions& options, bool appends, Problem& problem) {
-  const bool has_scale = options.k_out_scale.tensor.given() || options.k_out_scale.value != 1;
-  if (!tensors.k.given() && !tensors.k_out.given() && !has_scale && !appends) return;
+  const bool has_keys = tensors.k.given() || tensors.k_out.given() || is_given(options.k_out_scale);
+  if (!has_keys && !appends) return;
   problem.k = check_heads(check, rows, tensors.q,
                           {"k", "k_out", "k_out_scale", "kv_heads", tensors.k, tensors.k_out,
                            options.k_out_scale, !appends});
@@ -175,7 +172,7 @@ Config check_rope(const Checker& check, const RopeTensors& tensors, const RopeCa
   config.q_out_type = element_of(tensors.q_out.dtype);
   config.k_out_type = tensors.k_out.given() ? element_of(tensors.k_out.dtype) : config.type;
   problem.positions = check_positions(check, tensors);
-  problem.status = kv_cache::check_status(check, q.device, tensors.status);
+  problem.status = check.status(tensors.status, q.device);
   if (cache != nullptr) check_cache(check, tensors, *cache, config, problem);
 
   if (tensors.cos_sin.given()) {

@@ -1,12 +1,10 @@
 #include "rope/cpu.h"
 
-#include <algorithm>
 #include <array>
-#include <atomic>
 #include <cmath>
-#include <cstdint>
 
 #include "core/float_formats.h"
+#include "core/host_memory.h"
 #include "core/threads.h"
 #include "kv_cache/cpu.h"
 #include "kv_cache/slots.h"
@@ -15,7 +13,6 @@ namespace pagewarp::rope {
 namespace {
 
 constexpr int kTaskTokens = 8;
-constexpr auto kLoad = [](const auto* address) { return *address; };
 
 /// The rotation of one token's heads.
 class Rotation {
@@ -26,9 +23,7 @@ class Rotation {
     if (config.table) {
       widen_row(config.table_type, problem.table.nearest_row(position), config.rotary_dim,
                 cos_sin_.data());
-      if (!problem.table.has(position) && problem.status != nullptr) {
-        std::atomic_ref(*problem.status) |= kBadPosition;
-      }
+      if (!problem.table.has(position)) report(problem.status, kBadPosition);
       return;
     }
     for (int i = 0; i < config.pairs(); ++i) {
@@ -92,10 +87,8 @@ void run_on_cpu(const Config& config, const HostArgs& args) {
   if (config.appends()) append(config, args);  // First, as the keys may then change in place.
   const Problem& problem = args.problem;
   const Heads& any = problem.q.rows > 0 ? problem.q : problem.k;
-  const int tokens = any.rows / any.heads.value;
-  parallel_for(ceil_div(tokens, kTaskTokens), [&](std::int64_t task) {
-    const int first = static_cast<int>(task) * kTaskTokens;
-    for (int token = first; token < std::min(first + kTaskTokens, tokens); ++token) {
+  parallel_runs(any.rows / any.heads.value, kTaskTokens, [&](int first, int end) {
+    for (int token = first; token < end; ++token) {
       const Rotation rotation(config, args, token);
       rotation.apply(problem.q, token, config.q_out_type);
       rotation.apply(problem.k, token, config.k_out_type);

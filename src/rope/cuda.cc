@@ -3,7 +3,6 @@
 #include <string>
 
 #include "runtime/config_text.h"
-#include "runtime/cuda_device.h"
 #include "runtime/kernel_for.h"
 
 namespace pagewarp::rope {
@@ -28,8 +27,7 @@ void run_on_cuda(int device_index, const Config& config, const HostArgs& args, S
   const RowLanes lanes = config.head_lanes();
   const int blocks = lanes.blocks_for(problem.q.rows) + lanes.blocks_for(problem.k.rows) +
                      config.value_lanes().blocks_for(problem.cache.rows);
-  CudaDevice& device = CudaDevice::get(device_index);
-  device.launch(kernel_for(device, config), blocks, &args, stream);
+  launch_kernel(device_index, config, blocks, args, stream);
 }
 
 }  // namespace pagewarp::rope

@@ -14,10 +14,9 @@ Element float_type(const Checker& check, const char* name, const TensorView& ten
 }
 
 Rows check_rows(const Checker& check, const char* name, const TensorView& tensor, Device device) {
-  const int bytes = dtype_bytes(tensor.dtype);
   check.on_device(name, tensor, device);
-  check.rows(name, tensor, bytes);
-  return {static_cast<u8*>(tensor.data), tensor.shape[0] > 1 ? tensor.strides[0] * bytes : 0};
+  check.rows(name, tensor, dtype_bytes(tensor.dtype));
+  return {static_cast<u8*>(tensor.data), stride_bytes(tensor, 0)};
 }
 
 Rows check_output(const Checker& check, const char* name, const TensorView& output,

@@ -114,10 +114,8 @@ class Router {
 }  // namespace
 
 void run_on_cpu(const Config& config, const Problem& problem) {
-  parallel_for(ceil_div(problem.tokens, kTaskTokens), [&](i64 task) {
+  parallel_runs(problem.tokens, kTaskTokens, [&](int first, int end) {
     Router router(config, problem);
-    const int first = static_cast<int>(task) * kTaskTokens;
-    const int end = lesser(first + kTaskTokens, problem.tokens);
     for (int token = first; token < end; ++token) router.route(token);
   });
 }

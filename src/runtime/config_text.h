@@ -17,11 +17,17 @@ inline std::string literal(Element type) {
   return "Element(" + literal(static_cast<int>(type)) + ")";
 }
 
-/// One designated initialiser of a config, with its comma. A family's own types give a `literal` in
-/// their namespace.
+/// One designated initialiser of a config, with its comma.
 template <class T>
 std::string field(std::string_view name, T value) {
   return std::string(".").append(name).append(" = ").append(literal(value)).append(", ");
+}
+
+/// The same for an enumerator of the type that the source calls `type`.
+template <class Enum>
+std::string field(std::string_view name, std::string_view type, Enum value) {
+  return std::string(".").append(name).append(" = ").append(type) + "(" +
+         literal(static_cast<int>(value)) + "), ";
 }
 
 /// Defines `kConfig`, whose type is in the family's kernels/problem.h, then includes `file`.

@@ -44,6 +44,8 @@ class CudaDevice {
   /// The hardware's own limits, before `apply_kernel_set`.
   [[nodiscard]] const DeviceLimits& limits() const;
 
+  /// What kernels are chosen for: those limits under PAGEWARP_KERNELS as it is set now.
+  [[nodiscard]] DeviceLimits usable_limits() const { return apply_kernel_set(limits()); }
   [[nodiscard]] const std::string& name() const;
 
   /// Finds each kernel in memory, else in the disk cache, else compiles the missing ones in

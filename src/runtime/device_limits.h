@@ -1,6 +1,7 @@
 // What kernel choice knows about a GPU. It is plain data, so choices can be tested anywhere.
 #pragma once
 
+#include <algorithm>
 #include <string_view>
 
 namespace pagewarp {
@@ -15,6 +16,11 @@ struct DeviceLimits {
   int sms = 0;
   int shared_bytes_per_block = 0;  ///< With opt-in.
   int shared_bytes_per_sm = 0;     ///< Of which each resident block also takes 1024.
+
+  /// The most shared memory that each of so many resident blocks can have.
+  [[nodiscard]] constexpr int shared_bytes_for(int blocks_per_sm) const {
+    return std::min(shared_bytes_per_block, (shared_bytes_per_sm / blocks_per_sm) - 1024);
+  }
 
   friend bool operator==(const DeviceLimits&, const DeviceLimits&) = default;
 };

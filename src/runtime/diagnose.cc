@@ -48,7 +48,7 @@ void run_probe(CudaDevice& device) {
 }
 
 std::string describe_gpu(int index, const CudaDevice& device) {
-  const DeviceLimits limits = apply_kernel_set(device.limits());
+  const DeviceLimits limits = device.usable_limits();
   return "cuda:" + std::to_string(index) + " is " + device.name() + ", sm_" +
          std::to_string(limits.arch) + ", " + std::to_string(limits.sms) + " SMs; it uses the " +
          (limits.hopper_kernels ? "Hopper" : "portable") + " kernels";

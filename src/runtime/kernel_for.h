@@ -22,7 +22,7 @@ Kernel kernel_for(CudaDevice& device, const Config& config) {
   };
   thread_local std::vector<Entry> entries;
 
-  const DeviceLimits limits = apply_kernel_set(device.limits());
+  const DeviceLimits limits = device.usable_limits();
   const auto load = [&] {
     const KernelSource source = kernel_source(config, limits);
     return device.load({&source, 1}).front();
@@ -35,6 +35,14 @@ Kernel kernel_for(CudaDevice& device, const Config& config) {
   }
   entries.push_back({&device, limits, config, load()});
   return entries.back().kernel;
+}
+
+/// Launches that kernel, whose only parameter is `args`.
+template <class Config, class Args>
+void launch_kernel(int device_index, const Config& config, int blocks, const Args& args,
+                   Stream stream) {
+  CudaDevice& device = CudaDevice::get(device_index);
+  device.launch(kernel_for(device, config), blocks, &args, stream);
 }
 
 }  // namespace pagewarp

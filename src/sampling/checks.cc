@@ -13,18 +13,10 @@ constexpr std::int64_t kMaxInt = std::numeric_limits<int>::max();
 constexpr std::initializer_list<DType> kIndexTypes = {DType::kInt32, DType::kInt64};
 constexpr std::initializer_list<DType> kSeedTypes = {DType::kInt64, DType::kUInt64};
 
-struct Named {
-  const char* name;
-  const TensorView& tensor;
-};
-
 /// The first `axes` axes, at most two. One of size 1 gets stride 0, which shares its element.
 Strided strided(const TensorView& tensor, int axes) {
-  const int bytes = dtype_bytes(tensor.dtype);
-  const auto stride = [&](int axis) {
-    return axis < axes && tensor.shape[axis] > 1 ? tensor.strides[axis] * bytes : 0;
-  };
-  return {static_cast<u8*>(tensor.data), stride(0), stride(1), bytes == 8};
+  const auto stride = [&](int axis) { return axis < axes ? stride_bytes(tensor, axis) : 0; };
+  return {static_cast<u8*>(tensor.data), stride(0), stride(1), dtype_bytes(tensor.dtype) == 8};
 }
 
 /// Checks the tensors of one call, which are all on the device of its scores.
@@ -48,9 +40,7 @@ class Call {
 
   Strided input(const char* name, const TensorView& tensor, std::initializer_list<DType> types,
                 std::initializer_list<Axis> axes) const {
-    check_.shape(name, tensor, axes);
-    check_.dtype(name, tensor, types);
-    check_.on_device(name, tensor, device_);
+    check_.tensor(name, tensor, device_, types, axes);
     check_.elements(name, tensor);
     return strided(tensor, tensor.rank);
   }
@@ -105,19 +95,6 @@ class Call {
     problem.refusals = static_cast<Refusal*>(workspace.data);
     problem.tallies = reinterpret_cast<Tally*>(problem.cuts + problem.rows);
     problem.summaries = reinterpret_cast<ChunkSummary*>(problem.tallies + problem.rows);
-  }
-
-  /// No output starts where another tensor does.
-  void apart(std::initializer_list<Named> outputs, std::initializer_list<Named> inputs) const {
-    for (const Named& output : outputs) {
-      if (!output.tensor.given()) continue;
-      for (const Named* other = &output + 1; other != outputs.end(); ++other) {
-        check_.apart(output.name, output.tensor, other->name, other->tensor);
-      }
-      for (const Named& other : inputs) {
-        check_.apart(output.name, output.tensor, other.name, other.tensor);
-      }
-    }
   }
 
   Problem problem{};
@@ -175,18 +152,18 @@ Problem check_sample(const Checker& check, const SampleTensors& tensors,
   call.filters(filters, tensors.kind);
   call.random(random, "draws");
   call.workspace(tensors.workspace);
-  call.apart({{"out", tensors.tokens},
-              {"log_probs", tensors.log_probs},
-              {"valid", tensors.valid},
-              {"workspace", tensors.workspace}},
-             {{"scores", tensors.scores},
-              {"rows", tensors.rows},
-              {"temperature", filters.temperature.tensor},
-              {"top_k", filters.top_k.tensor},
-              {"top_p", filters.top_p.tensor},
-              {"min_p", filters.min_p.tensor},
-              {"seed", random.seed.tensor},
-              {"offset", random.offset.tensor}});
+  check.apart({{"out", tensors.tokens},
+               {"log_probs", tensors.log_probs},
+               {"valid", tensors.valid},
+               {"workspace", tensors.workspace}},
+              {{"scores", tensors.scores},
+               {"rows", tensors.rows},
+               {"temperature", filters.temperature.tensor},
+               {"top_k", filters.top_k.tensor},
+               {"top_p", filters.top_p.tensor},
+               {"min_p", filters.min_p.tensor},
+               {"seed", random.seed.tensor},
+               {"offset", random.offset.tensor}});
   return problem;
 }
 
@@ -211,13 +188,13 @@ Problem check_filter(const Checker& check, const FilterTensors& tensors,
   problem.valid = call.optional_output("valid", tensors.valid, {DType::kBool}, "rows");
   call.filters(filters, tensors.kind);
   call.workspace(tensors.workspace);
-  call.apart({{"valid", tensors.valid}, {"workspace", tensors.workspace}},
-             {{"scores", scores},
-              {"out", out},
-              {"temperature", filters.temperature.tensor},
-              {"top_k", filters.top_k.tensor},
-              {"top_p", filters.top_p.tensor},
-              {"min_p", filters.min_p.tensor}});
+  check.apart({{"valid", tensors.valid}, {"workspace", tensors.workspace}},
+              {{"scores", scores},
+               {"out", out},
+               {"temperature", filters.temperature.tensor},
+               {"top_k", filters.top_k.tensor},
+               {"top_p", filters.top_p.tensor},
+               {"min_p", filters.min_p.tensor}});
   return problem;
 }
 
@@ -241,16 +218,16 @@ Problem check_drafts(const Checker& check, const DraftTensors& tensors, const Ra
   problem.valid = call.optional_output("valid", tensors.valid, {DType::kBool}, "requests");
   call.random(random, "requests");
   call.workspace(tensors.workspace);
-  call.apart({{"out", tensors.tokens},
-              {"emitted", tensors.emitted},
-              {"accepted", tensors.accepted},
-              {"valid", tensors.valid},
-              {"workspace", tensors.workspace}},
-             {{"draft_probs", tensors.draft_probs},
-              {"draft_tokens", tensors.draft_tokens},
-              {"target_probs", target},
-              {"seed", random.seed.tensor},
-              {"offset", random.offset.tensor}});
+  check.apart({{"out", tensors.tokens},
+               {"emitted", tensors.emitted},
+               {"accepted", tensors.accepted},
+               {"valid", tensors.valid},
+               {"workspace", tensors.workspace}},
+              {{"draft_probs", tensors.draft_probs},
+               {"draft_tokens", tensors.draft_tokens},
+               {"target_probs", target},
+               {"seed", random.seed.tensor},
+               {"offset", random.offset.tensor}});
   return problem;
 }
 

@@ -1,7 +1,5 @@
 #include "sampling/cpu.h"
 
-#include <algorithm>
-#include <cstdint>
 #include <limits>
 #include <optional>
 #include <type_traits>
@@ -121,10 +119,7 @@ void verify(const Problem& problem, int request) {
 template <Element kType>
 void run(Source source, const Problem& problem) {
   const bool logits = source == Source::kLogits;
-  const std::int64_t step = ceil_div(kTaskScores, problem.vocabulary);
-  parallel_for(ceil_div<std::int64_t>(problem.draws, step), [&](std::int64_t task) {
-    const auto first = static_cast<int>(task * step);
-    const auto end = static_cast<int>(std::min<std::int64_t>(first + step, problem.draws));
+  parallel_runs(problem.draws, ceil_div(kTaskScores, problem.vocabulary), [&](int first, int end) {
     if (source == Source::kResidual) {
       for (int request = first; request < end; ++request) verify<kType>(problem, request);
     } else if (problem.out.given()) {

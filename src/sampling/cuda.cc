@@ -55,8 +55,8 @@ std::span<const Stage> stages_of(Source source, bool writes_rows) {
 
 KernelSource kernel_source(KernelChoice choice, const DeviceLimits& limits) {
   const std::string name = kNames.at(static_cast<std::size_t>(choice.stage));
-  const std::string fields = field("type", choice.config.type) + ".source = Source(" +
-                             literal(static_cast<int>(choice.config.source)) + ")";
+  const std::string fields =
+      field("type", choice.config.type) + field("source", "Source", choice.config.source);
   return {.entry = "sampling_" + name,
           .text = configured_text("sampling", fields, name + ".cuh"),
           .arch = limits.arch,

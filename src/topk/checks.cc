@@ -1,17 +1,13 @@
 #include "topk/checks.h"
 
-#include <array>
-#include <cstddef>
 #include <cstdint>
-#include <utility>
 
 namespace pagewarp::topk {
 namespace {
 
 Matrix matrix_of(const Checker& check, const char* name, const TensorView& tensor) {
-  const int bytes = dtype_bytes(tensor.dtype);
-  check.rows(name, tensor, bytes);
-  return {static_cast<u8*>(tensor.data), tensor.shape[0] > 1 ? tensor.strides[0] * bytes : 0};
+  check.rows(name, tensor, dtype_bytes(tensor.dtype));
+  return {static_cast<u8*>(tensor.data), stride_bytes(tensor, 0)};
 }
 
 Matrix check_scores(const Checker& check, const TensorView& scores) {
@@ -65,35 +61,18 @@ void check_transform(const Checker& check, const TopKTensors& tensors, Problem& 
   problem.shifts = check_per_row(check, "table_starts", table.starts, tensors.scores);
 }
 
-u32* check_status(const Checker& check, Device device, const TensorView& status) {
-  if (!status.given()) return nullptr;
-  status.rank == 0 ? check.tensor("status", status, device, DType::kInt32, {})
-                   : check.tensor("status", status, device, DType::kInt32, {{"elements", 1}});
-  check.elements("status", status);
-  return static_cast<u32*>(status.data);
-}
-
 void check_outputs_apart(const Checker& check, const TopKTensors& tensors) {
-  constexpr std::size_t kOutputs = 4;
-  const std::array<std::pair<const char*, const TensorView*>, 11> all = {{
-      {"out", &tensors.indices},
-      {"values", &tensors.values},
-      {"raw_indices", &tensors.raw_indices},
-      {"status", &tensors.status},
-      {"scores", &tensors.scores},
-      {"lengths", &tensors.lengths},
-      {"starts", &tensors.starts},
-      {"offsets", &tensors.offsets},
-      {"page_table", &tensors.table.pages},
-      {"table_rows", &tensors.table.rows},
-      {"table_starts", &tensors.table.starts},
-  }};
-  for (std::size_t i = 0; i < kOutputs; ++i) {
-    if (!all[i].second->given()) continue;
-    for (std::size_t j = i + 1; j < all.size(); ++j) {
-      check.apart(all[i].first, *all[i].second, all[j].first, *all[j].second);
-    }
-  }
+  check.apart({{"out", tensors.indices},
+               {"values", tensors.values},
+               {"raw_indices", tensors.raw_indices},
+               {"status", tensors.status}},
+              {{"scores", tensors.scores},
+               {"lengths", tensors.lengths},
+               {"starts", tensors.starts},
+               {"offsets", tensors.offsets},
+               {"page_table", tensors.table.pages},
+               {"table_rows", tensors.table.rows},
+               {"table_starts", tensors.table.starts}});
 }
 
 }  // namespace
@@ -114,7 +93,7 @@ Problem check_top_k(const Checker& check, const TopKTensors& tensors, TieBreak t
   problem.lengths = check_per_row(check, "lengths", tensors.lengths, scores);
   problem.starts = check_per_row(check, "starts", tensors.starts, scores);
   check_transform(check, tensors, problem);
-  problem.status = check_status(check, scores.device, tensors.status);
+  problem.status = check.status(tensors.status, scores.device);
   check_outputs_apart(check, tensors);
   problem.rows = static_cast<int>(scores.shape[0]);
   problem.columns = static_cast<int>(scores.shape[1]);

@@ -2,10 +2,9 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
-#include <cstdint>
 #include <type_traits>
 
+#include "core/host_memory.h"
 #include "core/threads.h"
 #include "device/order_key.h"
 
@@ -13,7 +12,6 @@ namespace pagewarp::topk {
 namespace {
 
 constexpr int kTaskScores = 1 << 16;
-constexpr auto kLoad = [](const auto* address) { return *address; };
 
 template <Element kType>
 using Bits = std::conditional_t<kType == Element::kF32, u32, u16>;
@@ -43,14 +41,10 @@ Cut find_cut(const Bits<kType>* scores, int length, int take) {
   return cut;
 }
 
-void report(const Problem& problem, u32 fault) {
-  if (problem.status != nullptr) std::atomic_ref(*problem.status) |= fault;
-}
-
 i64 index_of(const Problem& problem, RowTransform transform, int pick) {
   if (!problem.has_table) return i64{pick} + transform.shift;
   const i64 slot = problem.slot_of(pick, problem.page_of(transform, pick, kLoad));
-  if (slot < 0) report(problem, attn::kBadPageId);
+  if (slot < 0) report(problem.status, attn::kBadPageId);
   return slot;
 }
 
@@ -69,7 +63,7 @@ template <Element kType>
 void select_row(const Problem& problem, int row) {
   using Key = OrderKey<kType>;
   const RowSpan span = problem.span_of(row, kLoad);
-  if (span.was_cut) report(problem, attn::kBadKvLength);
+  if (span.was_cut) report(problem.status, attn::kBadKvLength);
   int written = 0;
   if (span.length > 0) {
     const auto* scores = problem.scores.row<const Bits<kType>>(row) + span.column;
@@ -92,12 +86,9 @@ void select_row(const Problem& problem, int row) {
 
 template <Element kType>
 void select_rows(const Problem& problem) {
-  const std::int64_t task_rows = ceil_div(kTaskScores, std::max(problem.columns, problem.k));
-  parallel_for(ceil_div<std::int64_t>(problem.rows, task_rows), [&](std::int64_t task) {
-    const std::int64_t end = std::min<std::int64_t>((task + 1) * task_rows, problem.rows);
-    for (std::int64_t row = task * task_rows; row < end; ++row) {
-      select_row<kType>(problem, static_cast<int>(row));
-    }
+  const int task_rows = ceil_div(kTaskScores, std::max(problem.columns, problem.k));
+  parallel_runs(problem.rows, task_rows, [&](int first, int end) {
+    for (int row = first; row < end; ++row) select_row<kType>(problem, row);
   });
 }
 

@@ -3,9 +3,8 @@
 #include <array>
 #include <charconv>
 #include <string>
-#include <utility>
 
-#include "attention/kernels/features.h"
+#include "attention/feature_names.h"
 #include "core/checks.h"
 #include "trace/json.h"
 
@@ -49,17 +48,8 @@ std::string spec_json(const AttentionSpec& spec) {
 }
 
 std::string features_json(u32 features) {
-  constexpr std::array<std::pair<u32, const char*>, 9> kNames{{{attn::kSoftCap, "soft_cap"},
-                                                               {attn::kAlibi, "alibi"},
-                                                               {attn::kRope, "rope"},
-                                                               {attn::kKeyScales, "key_scales"},
-                                                               {attn::kValueScales, "value_scales"},
-                                                               {attn::kCustomMask, "custom_mask"},
-                                                               {attn::kTreeMask, "tree_mask"},
-                                                               {attn::kItemMask, "item_mask"},
-                                                               {attn::kBlockMask, "block_mask"}}};
   JsonList names;
-  for (const auto& [bit, name] : kNames) {
+  for (const auto& [bit, name] : attn::kFeatureNames) {
     if ((features & bit) != 0) names.item(json_string(name));
   }
   return names.array();

@@ -180,7 +180,8 @@ TEST(Tune, RefusesMalformedEntries) {
 }
 
 TEST(Tune, RefusesUnknownNames) {
-  for (const std::string name : {"wide.tile_key", "broad.tile_keys", "tile_keys"}) {
+  for (const std::string name :
+       {"wide.tile_key", "broad.tile_keys", "tile_keys", "wide.head_dim", "narrow.kind"}) {
     EXPECT_EQ(thrown<ValueError>([&] { tuned(name + "=64"); }),
               "PAGEWARP_TUNE has '" + name + "', which is no kernel's field");
   }

@@ -2,11 +2,9 @@
 #pragma once
 
 #include "attention/kernels/problem.h"
+#include "core/host_memory.h"
 
 namespace pagewarp::attn::cpu {
-
-/// The `load` of the headers that are shared with kernels.
-constexpr auto kLoad = [](const auto* at) { return *at; };
 
 /// A request's rows for one KV head are packed as `token * group + head in the group`, so that a
 /// tile of keys is converted once for all the query heads that share it.
