@@ -85,6 +85,11 @@ void attention(const AttentionTensors& tensors, const AttentionOptions& options,
                const TensorView& workspace, Stream stream) {
   const Checker check{"attention"};
   const auto [spec, batch, problem] = attn::check_single(check, tensors, options);
+  check.apart({{"workspace", workspace}}, {{"q", tensors.q},
+                                           {"k", tensors.k},
+                                           {"v", tensors.v},
+                                           {"out", tensors.out},
+                                           {"lse", tensors.lse}});
   if (problem.query_tokens == 0) return;
   const std::unique_ptr<attn::Backend> backend = make_backend(check, spec, workspace);
   if (trace::enabled()) trace::record_attention(spec, {&batch, 1}, options, problem);

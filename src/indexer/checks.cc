@@ -179,6 +179,21 @@ void check_output(const Checker& check, const IndexerLogits& out, Logits& logits
   problem.status = check.status(out.status, logits.device);
 }
 
+void check_apart(const Checker& check, std::initializer_list<NamedTensor> outputs,
+                 const IndexerQueries& queries, const IndexerKeys& keys) {
+  check.apart(outputs,
+              {{"q", queries.q}, {"q_scales", queries.scales}, {"weights", queries.weights}});
+  if (const auto* paged = std::get_if<PagedIndexerKeys>(&keys)) {
+    check.apart(outputs, {{"cache", paged->cache},
+                          {"pages", paged->pages},
+                          {"lengths", paged->lengths},
+                          {"schedule", paged->schedule}});
+  } else {
+    const auto& [k, scales, starts, ends] = std::get<RaggedIndexerKeys>(keys);
+    check.apart(outputs, {{"k", k}, {"k_scales", scales}, {"starts", starts}, {"ends", ends}});
+  }
+}
+
 ScheduleProblem check_schedule(const Checker& check, const TensorView& lengths,
                                const TensorView& schedule) {
   const Rows rows = check_lengths(check, lengths, lengths.device);

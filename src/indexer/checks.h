@@ -1,6 +1,8 @@
 // The argument checks of the indexer's logits, schedule and selection.
 #pragma once
 
+#include <initializer_list>
+
 #include "core/checks.h"
 #include "indexer/kernels/problem.h"
 #include "pagewarp/indexer.h"
@@ -20,6 +22,10 @@ struct Logits {
 Logits check_inputs(const Checker& check, const IndexerQueries& queries, const IndexerKeys& keys);
 
 void check_output(const Checker& check, const IndexerLogits& out, Logits& logits);
+
+/// No output starts where another does, or an input.
+void check_apart(const Checker& check, std::initializer_list<NamedTensor> outputs,
+                 const IndexerQueries& queries, const IndexerKeys& keys);
 
 ScheduleProblem check_schedule(const Checker& check, const TensorView& lengths,
                                const TensorView& schedule);

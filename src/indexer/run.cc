@@ -22,7 +22,7 @@ void indexer_logits(const IndexerQueries& queries, const IndexerKeys& keys,
   const Checker check{"indexer_logits"};
   indexer::Logits logits = indexer::check_inputs(check, queries, keys);
   indexer::check_output(check, out, logits);
-  check.apart("out", out.logits, "weights", queries.weights);
+  indexer::check_apart(check, {{"out", out.logits}}, queries, keys);
   if (trace::enabled() && logits.problem.rows.count > 0) {
     trace::record_indexer_logits(logits, out.logits);
   }

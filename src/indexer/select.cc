@@ -102,7 +102,6 @@ void check_selection(const Checker& check, const IndexerKeys& keys, const Indexe
   check.range("max_keys", out.max_keys, 0, kMaxKeys);
   if (const auto* paged = std::get_if<PagedIndexerKeys>(&keys)) {
     check.rows("pages", paged->pages, sizeof(int));
-    check.apart("out", out.slots, "pages", paged->pages);
     if (out.max_keys > 0) rows.key_limit = std::min(rows.key_limit, out.max_keys);
   }
   logits.problem.status = check.status(out.status, logits.device);
@@ -126,7 +125,7 @@ void indexer_select(const IndexerQueries& queries, const IndexerKeys& keys,
   const indexer::Rows& rows = logits.problem.rows;
   const std::size_t bytes = check.workspace(
       workspace, logits.device, indexer::workspace_size(rows.count, rows.key_limit).minimum);
-  check.apart("out", out.slots, "workspace", workspace);
+  indexer::check_apart(check, {{"out", out.slots}, {"workspace", workspace}}, queries, keys);
   if (is_empty(out.slots)) return;
   if (trace::enabled()) trace::record_indexer_select(logits, out.slots);
   const trace::InnerRuns inner_runs;

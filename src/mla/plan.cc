@@ -78,10 +78,14 @@ void sparse_mla(const MlaTensors& tensors, const ChosenSlots& chosen, const MlaO
   const mla::SparseRun sparse = mla::check_sparse(check, tensors, chosen, options);
   const Device device = tensors.q.device;
   const std::size_t bytes = check.workspace(workspace, device, 0);
-  check.apart("workspace", workspace, "q", tensors.q);
-  check.apart("workspace", workspace, "cache.rows", tensors.cache.rows);
-  check.apart("workspace", workspace, "slots", chosen.slots);
-  check.apart("workspace", workspace, "out", tensors.out);
+  check.apart({{"workspace", workspace}}, {{"q", tensors.q},
+                                           {"q_rope", tensors.q_rope},
+                                           {"cache.rows", tensors.cache.rows},
+                                           {"cache.rope", tensors.cache.rope},
+                                           {"slots", chosen.slots},
+                                           {"counts", chosen.counts},
+                                           {"out", tensors.out},
+                                           {"lse", tensors.lse}});
   if (sparse.run.problem.query_tokens == 0) return;
   if (trace::enabled()) trace::record_sparse_mla(tensors, sparse.run);
   if (is_cpu(device)) {

@@ -641,6 +641,15 @@ def test_single_request(changes, kind, message):
         pagewarp.attention(**arguments)
 
 
+@pytest.mark.parametrize("name", ["q", "k", "v", "out", "lse"])
+def test_single_request_keeps_its_workspace_apart(name):
+    tensors = {"q": halves(3, 4, 64), "k": halves(9, 2, 64), "v": halves(9, 2, 64)}
+    tensors |= {"out": halves(3, 4, 64), "lse": torch.zeros(3, 4)}
+    rule = "an output must not overlap another tensor"
+    with refused(ValueError, f"attention: workspace starts at the same address as {name}; {rule}"):
+        pagewarp.attention(**tensors, workspace=tensors[name])
+
+
 # ---- What needs a CUDA device
 
 

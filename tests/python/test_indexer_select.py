@@ -204,6 +204,31 @@ def test_select_refuses(change, message):
         called_with(indexer_select, paged([100, 70], FP8), change, k=8)
 
 
+@pytest.mark.parametrize("name", ["q", "weights", "cache", "pages", "k", "k_scales", "ends"])
+def test_nothing_is_written_over_an_input(name):
+    is_paged = name in ("q", "weights", "cache", "pages")
+    inputs = paged([100, 70], FP8) if is_paged else ragged([(0, 9), (2, 5)], 9, FP8)
+    given = getattr(inputs.keys, name, None)
+    given = inputs.arguments(CPU)[name] if given is None else given
+    memory = bytes_of(1 << 16)
+    moved = memory[: given.nbytes].view(given.dtype).view(given.shape).copy_(given)
+    for function, output, change in (
+        (indexer_logits, "out", {"out": memory[:72].view(torch.float32).view(2, 9)}),
+        (indexer_select, "out", {"out": memory[:64].view(torch.int32).view(2, 8)}),
+        (indexer_select, "workspace", {"workspace": memory}),
+    ):
+        fixed = {"k": 8} if function is indexer_select else {}
+        with pytest.raises(ValueError, match=f": {output} starts at the same address as {name};"):
+            called_with(function, inputs, change | {name: moved}, **fixed)
+
+
+def test_a_status_is_one_element_in_any_shape():
+    status = ints([[0]])
+    change = {"status": status, "max_keys": 64}
+    called_with(indexer_select, paged([100, 70], FP8), change, k=8)
+    assert status.item() == Status.BAD_KV_LENGTH
+
+
 def test_the_schedule_refuses():
     with pytest.raises(ValueError, match="from 0 to 16384"):
         indexer_schedule(torch.zeros(16385).int())

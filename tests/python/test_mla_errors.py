@@ -91,6 +91,10 @@ SPARSE_MISTAKES = {
     "workspace .* contiguous": {"workspace": floats(8)[::2]},
     "workspace starts at the same address as q": {"q": SHARED_Q, "workspace": SHARED_Q},
     "workspace starts at the same address as cache": {"cache": RECORDS, "workspace": RECORDS},
+    "workspace starts at the same address as lse": dict.fromkeys(
+        ("lse", "workspace"), floats(2, 4)
+    ),
+    "workspace .* as counts": dict.fromkeys(("counts", "workspace"), int32([1, 1])),
 }
 
 
