@@ -5,6 +5,7 @@
 #pragma once
 
 #include "attention/kernels/batch.h"
+#include "attention/kernels/kept_requests.cuh"
 #include "attention/kernels/work.h"
 #include "device/block_scan.cuh"
 #include "device/ptx/memory.cuh"
@@ -73,19 +74,13 @@ class ItemList {
   /// Stores each request with sound bounds, and finds this kernel's share of the SMs.
   PW_INLINE void read_requests(ScheduleScan& scan) {
     u32 faults = 0;
-    int rows_end = 0;
+    int claimed_tokens = 0;
     i64 narrow_keys = 0;
     i64 wide_keys = 0;
     for (int first = 0; first < args_.batch.requests; first += kScheduleThreads) {
       const int b = first + ptx::thread_index();
       const bool exists = b < args_.batch.requests;
-      Request request = exists ? read_request(args_.batch, b, LoadGlobal{}, faults) : Request{};
-      const Prefix<int> ends = scan.max(request.query_start + request.query_len);
-      if (request.query_len > 0 && request.query_start < greater(rows_end, ends.before)) {
-        faults |= kBadQueryRange;
-        request = {};
-      }
-      rows_end = greater(rows_end, ends.total);
+      Request request = read_kept_request(args_.batch, b, scan, claimed_tokens, faults);
       if (is_narrow(request)) {
         narrow_keys += estimate_keys(request, args_.narrow.tile_rows, 1);
       } else {

@@ -5,10 +5,12 @@
 #pragma once
 
 #include "device/convert.cuh"
+#include "device/lane_reduce.cuh"
 #include "device/ptx/math.cuh"
 #include "device/ptx/memory.cuh"
 #include "device/ptx/thread.cuh"
 #include "device/types.h"
+#include "device/warp.cuh"
 #include "kv_cache/kernels/problem.h"
 #include "kv_cache/kernels/slot_list.cuh"
 
@@ -48,11 +50,7 @@ class RowPart {
       PW_UNROLL
       for (const float value : values) largest = ptx::max(largest, ptx::max(value, -value));
     }
-    PW_UNROLL
-    for (int mask = 1; mask < kRow.lanes; mask *= 2) {
-      largest = ptx::max(largest, ptx::shuffle_xor(largest, mask));
-    }
-    return largest;
+    return reduce_lanes<kRow.lanes>(largest, Max{});
   }
 
   PW_INLINE void store(u8* row, float scale) const {
@@ -105,8 +103,7 @@ PW_KERNEL(append_kv, RowLanes::kThreads, 1, Problem) {
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
 
-  const auto load = [](const auto* address) { return ptx::load_global(address); };
-  const i64 slot = args.slots.of(token, load);
+  const i64 slot = args.slots.of(token, LoadGlobal{});
   const RowPart<kConfig.head_dim> key(args.k.source.row(token, head), lane);
   const RowPart<kConfig.value_dim> value(args.v.source.row(token, head), lane);
   float k_scale = 1;
@@ -124,8 +121,8 @@ PW_KERNEL(append_kv, RowLanes::kThreads, 1, Problem) {
       ptx::store_global(reinterpret_cast<float*>(place.in(args.v.scales.entries)), v_scale);
     }
   } else if constexpr (kConfig.quantises()) {
-    k_scale = args.k.scales.of(place.page, place.slot, head, load);
-    v_scale = args.v.scales.of(place.page, place.slot, head, load);
+    k_scale = args.k.scales.of(place.page, place.slot, head, LoadGlobal{});
+    v_scale = args.v.scales.of(place.page, place.slot, head, LoadGlobal{});
   }
   key.store(place.in(args.k.cache), k_scale);
   value.store(place.in(args.v.cache), v_scale);

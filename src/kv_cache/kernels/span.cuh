@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/convert.cuh"
+#include "device/lane_reduce.cuh"
 #include "device/ptx/math.cuh"
 #include "device/ptx/memory.cuh"
 #include "device/ptx/thread.cuh"
@@ -36,11 +37,7 @@ class Span {
     float largest = 0;
     PW_UNROLL
     for (const float value : values) largest = ptx::max(largest, finite_magnitude(value));
-    PW_UNROLL
-    for (int mask = 1; mask < kChannels / kSpanChannels; mask *= 2) {
-      largest = ptx::max(largest, ptx::shuffle_xor(largest, mask));
-    }
-    return largest;
+    return reduce_lanes<kChannels / kSpanChannels>(largest, Max{});
   }
 
   /// Copies the span to its place in a row, or quantises it if that is FP8.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/kernels/problem.h"
+#include "device/lane_reduce.cuh"
 #include "device/ptx/math.cuh"
 #include "device/ptx/memory.cuh"
 #include "device/ptx/thread.cuh"
@@ -59,23 +60,6 @@ struct Team {
     return kAllWhole ? column + kSpanColumns : end;
   }
 };
-
-struct Sum {
-  PW_INLINE float operator()(float a, float b) const { return a + b; }
-};
-
-struct Max {
-  PW_INLINE float operator()(float a, float b) const { return ptx::max(a, b); }
-};
-
-/// Over each `kLanes` adjacent lanes of a warp.
-template <int kLanes, class Combine>
-PW_INLINE float reduce_lanes(float value, Combine combine) {
-  PW_UNROLL
-  for (int mask = 1; mask < kLanes; mask *= 2)
-    value = combine(value, ptx::shuffle_xor(value, mask));
-  return value;
-}
 
 /// Each has its own place in shared memory, and so needs only one barrier.
 enum class Reduction : int { kMean, kVariance, kMagnitude };

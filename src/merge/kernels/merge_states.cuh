@@ -11,6 +11,7 @@
 #include "device/ptx/thread.cuh"
 #include "device/softmax.cuh"
 #include "device/types.h"
+#include "device/warp.cuh"
 #include "merge/kernels/problem.h"
 
 namespace pagewarp::merge {
@@ -81,16 +82,15 @@ struct Weights {
 };
 
 PW_INLINE Weights weigh(const Problem& problem, int token, int head) {
-  constexpr float kLog2E = 1.44269504F;
-  constexpr float kLn2 = 0.693147181F;
-  const auto load = [](const auto* address) { return ptx::load_global(address); };
-  const float out_scale = problem.out_scale.of(0, token, head, load);
+  const float out_scale = problem.out_scale.of(0, token, head, LoadGlobal{});
   float lses[kStates];
   float top = minus_infinity();
   PW_UNROLL
   for (int i = 0; i < kStates; ++i) {
-    lses[i] = load(reinterpret_cast<const float*>(problem.states[i].lse.row(token, head)));
-    if (kConfig.partial && !problem.coverage.has(i, token, load)) lses[i] = minus_infinity();
+    lses[i] =
+        ptx::load_global(reinterpret_cast<const float*>(problem.states[i].lse.row(token, head)));
+    if (kConfig.partial && !problem.coverage.has(i, token, LoadGlobal{}))
+      lses[i] = minus_infinity();
     top = ptx::max(top, lses[i]);
   }
 
@@ -125,9 +125,8 @@ PW_INLINE void merge_span(const Spans& spans, const Weights& weights, u8* out_ro
 }
 
 PW_INLINE bool is_merged(const Coverage& coverage, int token) {
-  const auto load = [](const auto* address) { return ptx::load_global(address); };
-  const bool owned = coverage.has(kStates - 1, token, load);
-  if (coverage.is_scheduled(load)) return owned;
+  const bool owned = coverage.has(kStates - 1, token, LoadGlobal{});
+  if (coverage.is_scheduled(LoadGlobal{})) return owned;
   if (ptx::block_index() == 0 && ptx::thread_index() == 0) {
     ptx::store_global(&coverage.tags->refused, coverage.plan_tag);
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/kernels/batch.h"
+#include "attention/kernels/kept_requests.cuh"
 #include "device/block_scan.cuh"
 #include "device/ptx/memory.cuh"
 #include "device/ptx/thread.cuh"
@@ -41,7 +42,8 @@ class GroupList {
   PW_INLINE GroupList(const ScheduleArgs& args, ScheduleScan& scan, ptx::SharedAddress scratch)
       : args_(args), scan_(scan), starts_{scratch} {
     for (int first = 0; first < args.batch.requests; first += kScheduleThreads) {
-      add_groups(read_request(first + ptx::thread_index()));
+      const int index = first + ptx::thread_index();
+      add_groups(attn::read_kept_request(args_.batch, index, scan_, claimed_tokens_, faults_));
     }
     if (ptx::thread_index() == 0) set_start(count, cost);
     ptx::sync_block();
@@ -58,21 +60,6 @@ class GroupList {
   }
 
  private:
-  /// Request `index` with sound bounds. It is empty if it overlaps an earlier one, or is past all.
-  PW_INLINE attn::Request read_request(int index) {
-    attn::Request request{};
-    if (index < args_.batch.requests) {
-      request = attn::read_request(args_.batch, index, LoadGlobal{}, faults_);
-    }
-    const Prefix<int> ends = scan_.max(request.query_start + request.query_len);
-    if (request.query_len > 0 && request.query_start < greater(claimed_tokens_, ends.before)) {
-      faults_ |= attn::kBadQueryRange;
-      request = {};
-    }
-    claimed_tokens_ = greater(claimed_tokens_, ends.total);
-    return request;
-  }
-
   /// Each thread brings a request. One may have thousands of groups, so all threads share them.
   PW_INLINE void add_groups(const attn::Request& own) {
     const int rows = own.query_len * args_.heads.value;

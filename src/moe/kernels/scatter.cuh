@@ -6,6 +6,7 @@
 #pragma once
 
 #include "device/block_scan.cuh"
+#include "device/lane_reduce.cuh"
 #include "device/ptx/math.cuh"
 #include "device/ptx/memory.cuh"
 #include "device/ptx/thread.cuh"
@@ -29,10 +30,7 @@ PW_INLINE float scale_down(SpanFloats& values) {
   float largest = 0;
   PW_UNROLL
   for (const float value : values) largest = ptx::max(largest, kv_cache::finite_magnitude(value));
-  PW_UNROLL
-  for (int mask = 1; mask < kScaleLanes; mask *= 2) {
-    largest = ptx::max(largest, ptx::shuffle_xor(largest, mask));
-  }
+  largest = reduce_lanes<kScaleLanes>(largest, Max{});
   const float scale = kv_cache::fitting_scale(largest, kLargestFp8<Element::kE4M3>);
   divide_span(values, scale);
   return scale;

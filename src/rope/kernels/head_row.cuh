@@ -1,6 +1,7 @@
 // One lane's part of a query, a key or a value.
 #pragma once
 
+#include "device/lane_reduce.cuh"
 #include "device/ptx/math.cuh"
 #include "device/ptx/thread.cuh"
 #include "device/row_lanes.h"
@@ -62,11 +63,7 @@ class HeadRow {
       PW_UNROLL
       for (const float value : values_[step][half]) largest = ptx::max(largest, fabsf(value));
     });
-    PW_UNROLL
-    for (int mask = 1; mask < kLanes.lanes; mask *= 2) {
-      largest = ptx::max(largest, ptx::shuffle_xor(largest, mask));
-    }
-    return largest;
+    return reduce_lanes<kLanes.lanes>(largest, Max{});
   }
 
   /// Only FP8 is scaled.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/convert.cuh"
+#include "device/lane_reduce.cuh"
 #include "device/order_key.h"
 #include "device/ptx/math.cuh"
 #include "device/ptx/memory.cuh"
@@ -28,12 +29,6 @@ PW_INLINE float number_of(u32 key) {
 
 PW_INLINE u32 greatest_key(u32 key) {
   return static_cast<u32>(ptx::max_of_lanes(static_cast<int>(key ^ Key::kSign))) ^ Key::kSign;
-}
-
-PW_INLINE float warp_sum(float value) {
-  PW_UNROLL
-  for (int mask = 1; mask < 32; mask *= 2) value += ptx::shuffle_xor(value, mask);
-  return value;
 }
 
 /// Slots past the last expert hold NaN.
@@ -68,7 +63,7 @@ PW_INLINE void compute_scores(const Floats& logits, Floats& scores) {
     sum += scores[slot];
   }
   if constexpr (kSoftmax) {
-    const float factor = share_of(1, warp_sum(sum));
+    const float factor = share_of(1, reduce_lanes<32>(sum, Sum{}));
     PW_UNROLL
     for (float& score : scores) score *= factor;
   }
@@ -187,7 +182,7 @@ PW_KERNEL(route_tokens, 32 * kBlockTokens, 1, Problem) {
     if (pick == lane_index()) expert = taken;
   }
   float weight = score_of(scores, expert);
-  if (args.renormalize) weight = share_of(weight, warp_sum(weight));
+  if (args.renormalize) weight = share_of(weight, reduce_lanes<32>(weight, Sum{}));
   if (expert >= 0) store_pick<kConfig.weight_type>(args, token, expert, weight * args.scale);
 }
 

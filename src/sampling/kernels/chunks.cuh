@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/block_sums.cuh"
+#include "device/lane_reduce.cuh"
 #include "sampling/kernels/row.cuh"
 #include "sampling/kernels/team.cuh"
 
@@ -114,8 +115,7 @@ class Chunks {
     pass([&](int column, const Four& scores) {
       float mass = 0;
       for (const float score : scores.at) mass += score >= cut ? weights_.of(score) : 0;
-      PW_UNROLL
-      for (int mask = 1; mask < 32; mask *= 2) mass += ptx::shuffle_xor(mass, mask);
+      mass = reduce_lanes<32>(mass, Sum{});
       if (lane_index() == 0) masses().set(column / kChunk, mass);
     });
     ptx::sync_block();

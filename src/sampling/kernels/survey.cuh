@@ -4,6 +4,7 @@
 // offset, so it is the one that advances them.
 #pragma once
 
+#include "device/lane_reduce.cuh"
 #include "device/ptx/thread.cuh"
 #include "sampling/kernels/row.cuh"
 #include "sampling/kernels/shapes.h"
@@ -16,17 +17,13 @@ PW_INLINE ChunkSummary summarise(const Four (&scores)[kSliceLoads], float scale)
   float top = minus_infinity();
   PW_UNROLL
   for (int i = 0; i < 4 * kSliceLoads; ++i) top = ptx::max(top, scores[i / 4].at[i % 4]);
-  PW_UNROLL
-  for (int mask = 1; mask < kChunkLanes; mask *= 2)
-    top = ptx::max(top, ptx::shuffle_xor(top, mask));
+  top = reduce_lanes<kChunkLanes>(top, Max{});
 
   const Weights weights(kLogits ? ptx::max(top, kLeastScore) : 1.0F, scale);
   float mass = 0;
   PW_UNROLL
   for (int i = 0; i < 4 * kSliceLoads; ++i) mass += weights.of(scores[i / 4].at[i % 4]);
-  PW_UNROLL
-  for (int mask = 1; mask < kChunkLanes; mask *= 2) mass += ptx::shuffle_xor(mass, mask);
-  return {top, mass};
+  return {top, reduce_lanes<kChunkLanes>(mass, Sum{})};
 }
 
 PW_INLINE void advance_offsets(const Problem& problem) {
