@@ -51,7 +51,7 @@ class Layer:
         for b in range(REQUESTS):
             rows = requests[share.rows] == b
             positions = share.positions[rows]
-            q = self.q[b, positions].double().unflatten(1, (KV_HEADS, -1))
+            q = self.q[b, positions].double().view(-1, KV_HEADS, QUERY_HEADS // KV_HEADS, HEAD_DIM)
             scores = torch.einsum("thgd,nhd->thgn", q, self.k[b].double()) / HEAD_DIM**0.5
             hidden = torch.arange(MAX_LEN, device=out.device) > positions[:, None, None, None]
             weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
@@ -138,7 +138,8 @@ def main() -> None:
     else:
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, "lo")  # A world of one needs no network.
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        store = dist.HashStore()  # type: ignore[attr-defined]
+        dist.init_process_group(backend, store=store, rank=0, world_size=1)
     layer = Layer(device)
     decode(layer, device, prefill(layer, device))
     dist.destroy_process_group()  # Only now that the graph is gone: NCCL would wait for it.

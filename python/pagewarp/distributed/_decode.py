@@ -129,7 +129,7 @@ class DecodePlan(Plan):
         """The window holds window // size + 1 of this rank's keys for some requests, and one less
         for the others. Their queries are placed one key further on, which no causal test minds."""
         size, reach = self._ranks.size, self._reach[: len(layer.q)]
-        options = layer.options | {"causal": False}
+        options: dict[str, Any] = layer.options | {"causal": False}
         lead = 0
         if layer.window is not None:
             options["window_left"] = layer.window // size

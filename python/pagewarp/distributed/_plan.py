@@ -206,7 +206,7 @@ class Plan(abc.ABC):
 
     def _new_local_plan(self, **changes: Any) -> AttentionPlan:
         """A plan for states over one rank's keys."""
-        spec = self._spec | {"out_dtype": torch.float32} | changes
+        spec: dict[str, Any] = self._spec | {"out_dtype": torch.float32} | changes
         return AttentionPlan(device=self._device, **spec)
 
     def _check_pages(self, operation: str, pages: Tensor, requests: int) -> None:

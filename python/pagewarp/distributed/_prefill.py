@@ -271,7 +271,7 @@ class PrefillPlan(Plan):
         causal = layer.options.get("causal", False)
         plan.schedule(batch.query_indptr[query_rank], kv, causal=causal, window_left=window)
         positions = Positions(first_query, first_key)
-        options = layer.options | {"window_left": window, "positions": positions}
+        options: dict[str, Any] = layer.options | {"window_left": window, "positions": positions}
         plan.run(layer.q, layer.k, layer.v, out=state.out, lse=state.lse, **options)
         if layer.slopes is not None:
             state.lse.sub_(layer.slopes, alpha=lag)
