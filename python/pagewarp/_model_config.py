@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from pagewarp import _text_files
 from pagewarp._deepseek_kernels import INDEXER_HEADS
 
 _MAX_MIB = 16
+_MAX_COUNT = 2**31 - 1
 _MLA_LATENT_DIM, _INDEXER_DIM = 512, 128
 _COMMENT_LINE = re.compile(r"^[ \t]*(?:#|//).*", re.MULTILINE)  # No JSON string spans lines.
 
@@ -40,11 +40,9 @@ def read_model(path: Path) -> Model:
         path /= "config.json"
     text = _text_files.read_text("--config", path, _MAX_MIB)
     try:
-        return _model_of(json.loads(_COMMENT_LINE.sub("", text)))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise ValueError(f"--config {path} is not JSON: {error}") from None
+        return _model_of(_text_files.parse_json(_COMMENT_LINE.sub("", text)))
     except ValueError as error:
-        raise ValueError(f"--config {path}: {error}") from None
+        raise _text_files.refusal("--config", path, error) from None
 
 
 def shard(model: Model, ranks: int) -> Model:
@@ -81,7 +79,7 @@ def _model_of(outer: object) -> Model:
 def _kv_heads(config: dict[str, Any], query_heads: int) -> int:
     if config.get("kv_lora_rank"):  # A latent cache expands to one KV head for each query head.
         return query_heads
-    if config.get("multi_query") and not config.get("new_decoder_architecture"):
+    if flag(config, "multi_query") and not flag(config, "new_decoder_architecture"):
         return 1
     return count(config, _KV_HEADS) or query_heads
 
@@ -96,7 +94,7 @@ def _head_dim(config: dict[str, Any], query_heads: int) -> int:
 
 def _operations(config: dict[str, Any]) -> tuple[str, ...]:
     """A model with a latent cache still prefills in the expanded form."""
-    if config.get("kv_lora_rank") != _MLA_LATENT_DIM:
+    if not config.get("kv_lora_rank") or count(config, ("kv_lora_rank",)) != _MLA_LATENT_DIM:
         return ("attention",)
     dense = ("attention", "mla", "append_mla")
     if not config.get("index_n_heads"):
@@ -111,11 +109,19 @@ def _features(config: dict[str, Any]) -> tuple[str, ...]:
     nested = config.get("attn_config")
     used = {
         "soft_cap": config.get("attn_logit_softcapping"),
-        "alibi": config.get("alibi")
-        or (isinstance(nested, dict) and nested.get("alibi"))
+        "alibi": flag(config, "alibi")
+        or (isinstance(nested, dict) and flag(nested, "alibi"))
         or config.get("model_type") == "bloom",
     }
     return tuple(name for name, value in used.items() if value)
+
+
+def flag(config: dict[str, Any], key: str, default: bool = False) -> bool:
+    """A string is refused, because "false" would count as true."""
+    value = config.get(key, default)
+    if value not in (True, False, None):
+        raise ValueError(f"{key} is {_text_files.shown(value)}; it must be true or false")
+    return bool(value)
 
 
 def count(config: dict[str, Any], keys: tuple[str, ...]) -> int | None:
@@ -123,8 +129,10 @@ def count(config: dict[str, Any], keys: tuple[str, ...]) -> int | None:
         value = config.get(key)
         if value is None:
             continue
-        if type(value) is not int or value < 1:
-            raise ValueError(f"{key} is {json.dumps(value)}; it must be a positive integer")
+        if type(value) is not int or not 1 <= value <= _MAX_COUNT:
+            raise ValueError(
+                f"{key} is {_text_files.shown(value)}; it must be a positive integer under 2^31"
+            )
         return value
     return None
 

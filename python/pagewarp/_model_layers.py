@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
@@ -10,12 +9,14 @@ from typing import Any, Literal, NamedTuple
 from pagewarp import _product_kernels as products
 from pagewarp._compile import Kernel
 from pagewarp._layer_kernels import layer_kernels, rope_kernels
-from pagewarp._model_config import HIDDEN_SIZE, Model, count, required_count
+from pagewarp._model_config import HIDDEN_SIZE, Model, count, flag, required_count
 from pagewarp._product_kernels import Weights
 from pagewarp._sampling_kernels import draft_kernels, score_kernels
+from pagewarp._text_files import shown
 
 _EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts")
 _INNER = ("intermediate_size",)
+_SCORINGS = ("softmax", "sigmoid", "identity")
 _RECORD_DEPTH = 128
 _Activation = Literal["silu", "gelu", "gelu_tanh"]
 _ACTIVATIONS: dict[str, _Activation] = {
@@ -82,15 +83,17 @@ def _rope(arch: int, rank: Rank) -> Iterator[Kernel]:
     head_dim = latent_part or rank.model.head_dim
     fraction = config.get("partial_rotary_factor") or 1
     if not isinstance(fraction, int | float) or not 0 < fraction <= 1:
-        raise ValueError(f"partial_rotary_factor is {json.dumps(fraction)}; it must be in (0, 1]")
+        raise ValueError(f"partial_rotary_factor is {shown(fraction)}; it must be in (0, 1]")
+    if (rotary_dim := int(head_dim * fraction)) == 0:
+        raise ValueError(f"partial_rotary_factor is {fraction}, which leaves no channel to rotate")
     for table in (None, "float32", dtype):
         for value_dim in [None] if latent_part else [None, rank.model.value_dim or head_dim]:
             yield from rope_kernels(
                 arch,
                 dtype,
                 head_dim,
-                rotary_dim=int(head_dim * fraction),
-                interleaved=bool(config.get("rope_interleave", latent_part)),
+                rotary_dim=rotary_dim,
+                interleaved=flag(config, "rope_interleave", bool(latent_part)),
                 cos_sin_dtype=table,
                 value_dim=value_dim,
             )
@@ -123,10 +126,8 @@ def _products(arch: int, rank: Rank) -> Iterator[Kernel]:
 def _experts(arch: int, rank: Rank) -> Iterator[Kernel]:
     config = rank.config
     experts, groups = required_count(config, _EXPERTS), count(config, ("n_group",)) or 1
-    scoring, biased = (
-        str(config.get("scoring_func", "softmax")),
-        config.get("topk_method") == "noaux_tc",
-    )
+    scoring = _choice("scoring_func", config.get("scoring_func", "softmax"), _SCORINGS)
+    biased = config.get("topk_method") == "noaux_tc"
     for dtype in (rank.dtype, "float32"):
         yield from products.routing_kernels(arch, dtype, experts, scoring, groups, biased)
     shape = (experts, rank.width, rank.share(("moe_intermediate_size", *_INNER)))
@@ -136,10 +137,15 @@ def _experts(arch: int, rank: Rank) -> Iterator[Kernel]:
 
 
 def _activation(config: dict[str, Any]) -> _Activation:
-    name = str(config.get("hidden_activation") or config.get("hidden_act") or "silu")
-    if name not in _ACTIVATIONS:
-        raise ValueError(f"hidden_act is {name!r}; it must be one of {', '.join(_ACTIVATIONS)}")
-    return _ACTIVATIONS[name]
+    name = config.get("hidden_activation") or config.get("hidden_act") or "silu"
+    return _ACTIVATIONS[_choice("hidden_act", name, tuple(_ACTIVATIONS))]
+
+
+def _choice(key: str, value: object, names: tuple[str, ...]) -> str:
+    if value not in names:
+        found = ascii(value[:60]) if isinstance(value, str) else shown(value)
+        raise ValueError(f"{key} is {found}; it must be one of {', '.join(names)}")
+    return str(value)
 
 
 def _weights(config: dict[str, Any]) -> Weights:
@@ -152,9 +158,9 @@ def _weights(config: dict[str, Any]) -> Weights:
         case {"quant_method": "fp8"} as given if not given.get("weight_block_size"):
             return Weights("fp8")
         case {"quant_method": "gptq", "bits": 4 | 8 as bits} as given:
-            return _packed(bits, given, not given.get("sym", True), bool(given.get("desc_act")))
+            return _packed(bits, given, not flag(given, "sym", True), flag(given, "desc_act"))
         case {"quant_method": "awq", "bits": 4} as given:
-            return _packed(4, given, bool(given.get("zero_point", True)), False)
+            return _packed(4, given, flag(given, "zero_point", True), False)
         case {"quant_method": "compressed-tensors", "config_groups": dict(groups)} if groups:
             return _compressed(next(iter(groups.values())))
     raise ValueError(
@@ -169,7 +175,7 @@ def _compressed(scheme: object) -> Weights:
         case {"weights": {"type": "int", "num_bits": 8}, "input_activations": {"num_bits": 8}}:
             return Weights("w8a8")
         case {"weights": {"type": "int", "num_bits": 4 | 8 as bits} as given}:
-            zero_points = not given.get("symmetric", True)
+            zero_points = not flag(given, "symmetric", True)
             return _packed(bits, given, zero_points, given.get("actorder") in ("group", "dynamic"))
     raise ValueError("config_groups must have weights of FP8, or of 4-bit or 8-bit integers")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+import re
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +14,9 @@ from pagewarp._variant import Variant
 
 VERSION = 2
 MAX_MIB = 64
+MAX_CALLS = 1 << 16
+_MAX_ITEMS = 16
+_MAX_LINE_LENGTH = 1 << 20  # A variant's source may have 64 KiB, and each byte may be escaped.
 
 
 class Call(NamedTuple):
@@ -43,7 +46,10 @@ def _integer(low: int, high: int, step: int = 1) -> _Rule:
 
 
 _FLAG = _Rule(lambda value: isinstance(value, bool), "true or false")
-_TEXT = _Rule(lambda value: isinstance(value, str), "a string")
+_TEXT = _Rule(
+    lambda value: isinstance(value, str) and not re.search("[\0\ud800-\udfff]", value),
+    "a string without NUL or half of a surrogate pair",
+)
 _CAP = _Rule(lambda value: type(value) in (int, float) and 0 < value < 1e39, "a positive number")
 _COUNT = _integer(0, 2**63 - 1)
 _SIZE = _integer(1, 2**31 - 1)
@@ -138,15 +144,19 @@ _LOST = {"sizes": "calls that differ only in sizes or options", "kinds": "some k
 
 def read_trace(path: Path) -> list[Call]:
     """The distinct calls, in order. Members that this version does not know are passed over."""
-    calls: dict[str, Call] = {}
-    for number, line in _text_files.read_lines("--trace", path, MAX_MIB):
-        if line not in calls:
-            try:
-                calls[line] = Call(number, _parse(line))
-            except ValueError as error:
-                raise ValueError(f"--trace {path}, line {number}: {error}") from None
-    found = [call for call in calls.values() if call.fields["op"] != "full"]
-    for _, fields in calls.values():
+    numbers: dict[str, int] = {}
+    for number, line in _text_files.read_lines("--trace", path, MAX_MIB, _MAX_LINE_LENGTH):
+        numbers.setdefault(line, number)
+    if len(numbers) > MAX_CALLS:
+        raise ValueError(f"--trace {path} has {len(numbers)} calls; the limit is {MAX_CALLS}")
+    calls = []
+    for line, number in numbers.items():
+        try:
+            calls.append(Call(number, _parse(line)))
+        except ValueError as error:
+            raise _text_files.refusal("--trace", path, error, number) from None
+    found = [call for call in calls if call.fields["op"] != "full"]
+    for _, fields in calls:
         if fields["op"] == "full":
             lost = _LOST[fields["lost"]]
             print(f"{path} lacks {lost}: a process reached its limit.", file=sys.stderr)
@@ -160,7 +170,7 @@ def kernels_of(path: Path, call: Call, arch: int) -> list[_compile.Kernel]:
     try:
         return _kernels_of(call.fields, arch)
     except (ValueError, TypeError) as error:
-        raise ValueError(f"--trace {path}, line {call.line}: {error}") from None
+        raise _text_files.refusal("--trace", path, error, call.line) from None
 
 
 def _kernels_of(call: dict[str, Any], arch: int) -> list[_compile.Kernel]:
@@ -210,12 +220,7 @@ def _variant_of(recorded: dict[str, Any]) -> Variant:
 
 
 def _parse(line: str) -> dict[str, Any]:
-    try:
-        record = json.loads(line)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"it is not JSON ({error.msg}, column {error.colno})") from None
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
+    record = _text_files.parse_json(line)
     version = _checked("", record, {"version": _SIZE})["version"]
     if version > VERSION:
         raise ValueError(
@@ -236,7 +241,7 @@ def _checked(name: str, value: Any, schema: Any) -> Any:
     """The part of `value` that the schema describes."""
 
     def refusal(rule: str) -> ValueError:
-        return ValueError(f"{name or 'it'} is {json.dumps(value)[:60]}; it must be {rule}")
+        return ValueError(f"{name or 'it'} is {_text_files.shown(value)}; it must be {rule}")
 
     if isinstance(schema, _OrNull):
         return None if value is None else _checked(name, value, schema.schema)
@@ -245,8 +250,8 @@ def _checked(name: str, value: Any, schema: Any) -> Any:
             raise refusal(schema.text)
         return value
     if isinstance(schema, list):
-        if not isinstance(value, list):
-            raise refusal("an array")
+        if not isinstance(value, list) or len(value) > _MAX_ITEMS:
+            raise refusal(f"an array of up to {_MAX_ITEMS} items")
         return [_checked(f"{name}[{i}]", item, schema[0]) for i, item in enumerate(value)]
     if not isinstance(value, dict):
         raise refusal("an object")

@@ -62,6 +62,7 @@ CheckpointReader::CheckpointReader(const Checker& check, const Checkpoint& check
   }
   info_.group = columns_.run;
   info_.sorted_depth = columns_.moved ? static_cast<int>(columns_.order.size()) : 0;
+  check_weight_count(check, info_);  // Again, with the padding of act-order.
   info_.zero_points = has_own_zeros();
   info_.bytes = total_bytes(info_);
 }
@@ -82,6 +83,7 @@ void CheckpointReader::read_sizes(const TensorView& weights) {
   const int channel_axis = format_ == CheckpointFormat::kCompressedTensors ? 0 : 1;
   info_.channels = size("the number of channels in weights", channel_axis, awq);
   info_.depth = size("the depth of weights", 1 - channel_axis, !awq);
+  check_weight_count(check_, info_);
 }
 
 Axes CheckpointReader::read_axes(const char* name, const TensorView& tensor, Axis channels,

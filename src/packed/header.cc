@@ -104,6 +104,11 @@ void check_size(const Checker& check, const char* name, int size) {
   }
 }
 
+void check_weight_count(const Checker& check, const PackedInfo& info) {
+  const auto count = std::int64_t{std::max(info.experts, 1)} * info.channels * stored_depth(info);
+  check.range("the number of weights", count, 1, kMaxWeights);
+}
+
 void check_description(const Checker& check, const PackedInfo& info) {
   check_kind(check, info);
   check.range("the number of experts", info.experts, 0, kMaxExperts);
@@ -114,6 +119,7 @@ void check_description(const Checker& check, const PackedInfo& info) {
     check.range("the sorted depth", info.sorted_depth, info.depth, kMaxSize);
     if (info.experts != 0) check.fail("the weights have experts and act-order; they may have one");
   }
+  check_weight_count(check, info);
 }
 
 void check_info(const Checker& check, const PackedInfo& info) {

@@ -12,6 +12,7 @@ namespace pagewarp::packed {
 
 constexpr int kMaxExperts = 1 << 12;
 constexpr int kMaxSize = 1 << 20;  ///< Of channels and of depth.
+constexpr std::int64_t kMaxWeights = std::int64_t{1} << 36;
 
 gemm::RecordLayout record_layout(const PackedInfo& info);
 
@@ -31,6 +32,9 @@ std::int64_t total_bytes(const PackedInfo& info);
 
 /// A number of channels or a depth.
 void check_size(const Checker& check, const char* name, int size);
+
+/// Experts times channels times the stored depth, each of which has been checked.
+void check_weight_count(const Checker& check, const PackedInfo& info);
 
 /// All but `bytes`.
 void check_description(const Checker& check, const PackedInfo& info);

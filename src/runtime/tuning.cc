@@ -1,5 +1,7 @@
 #include "runtime/tuning.h"
 
+#include <algorithm>
+#include <array>
 #include <charconv>
 #include <cstdlib>
 #include <sstream>
@@ -8,6 +10,57 @@
 #include "pagewarp/error.h"
 
 namespace pagewarp {
+namespace {
+
+struct Range {
+  std::string_view field;
+  int low;
+  int high;
+};
+
+/// The fields that may be set. These bounds keep the host's arithmetic sound; whether a kernel
+/// exists for a value is for its compile to say.
+constexpr auto kRanges = std::to_array<Range>({
+    // wide and narrow
+    {"math_warps", 1, 32},
+    {"fragments", 1, 16},
+    {"tile_keys", 8, 1024},
+    {"kv_stages", 1, 16},
+    {"query_stages", 1, 16},
+    {"blocks_per_sm", 1, 32},
+    {"query_in_registers", 0, 1},
+    {"max_head_shift", 0, 5},
+    {"least_box_keys", 1, 1024},
+    {"item_cost", 0, 4096},
+    {"split_cost", 0, 4096},
+    {"merge_cost", 0, 4096},
+    {"least_piece", 1, 4096},
+    {"spare_percent", 0, 100},
+    {"step_time", 1, 4096},
+    // gemm, which has blocks_per_sm too
+    {"warpgroups", 1, 8},
+    {"slabs", 1, 8},
+    {"columns", 8, 256},
+    {"panels", 1, 16},
+    {"stages", 1, 32},
+    {"cluster", 1, 2},
+    {"splits", 1, 4096},
+    {"token_rows", 0, 1},
+    {"weight_bytes", 1024, 1 << 20},
+    // mla
+    {"teams", 1, 4096},
+    {"split", 0, 1},
+});
+
+/// Short and in ASCII, whatever the variable holds.
+[[noreturn]] void refuse(std::string text, const std::string& reason) {
+  constexpr std::size_t kMostShown = 80;
+  if (text.size() > kMostShown) text = text.substr(0, kMostShown) + "...";
+  std::ranges::replace_if(text, [](char c) { return c < ' ' || c > '~'; }, '?');
+  throw ValueError("PAGEWARP_TUNE has '" + text + "'" + reason);
+}
+
+}  // namespace
 
 Tuning::Tuning() {
   const char* text = std::getenv("PAGEWARP_TUNE");
@@ -19,7 +72,7 @@ Tuning::Tuning() {
     int value = 0;
     const auto parsed = std::from_chars(entry.data() + (equals + 1), end, value);
     if (equals == std::string::npos || parsed.ec != std::errc{} || parsed.ptr != end) {
-      throw ValueError("PAGEWARP_TUNE has '" + entry + "'; each entry must be kernel.field=number");
+      refuse(entry, "; each entry must be kernel.field=number");
     }
     values_[entry.substr(0, equals)] = value;
   }
@@ -28,13 +81,19 @@ Tuning::Tuning() {
 std::optional<int> Tuning::take(std::string_view kernel, std::string_view field) {
   if (values_.empty()) return std::nullopt;
   const auto node = values_.extract(std::string(kernel) + "." + std::string(field));
-  return node ? std::optional(node.mapped()) : std::nullopt;
+  if (!node) return std::nullopt;
+  const auto* const range = std::ranges::find(kRanges, field, &Range::field);
+  if (range == kRanges.end()) refuse(node.key(), ", which follows from the call and cannot be set");
+  if (node.mapped() < range->low || node.mapped() > range->high) {
+    refuse(
+        node.key() + "=" + std::to_string(node.mapped()),
+        "; it must be from " + std::to_string(range->low) + " to " + std::to_string(range->high));
+  }
+  return node.mapped();
 }
 
 void Tuning::refuse_unused() const {
-  if (values_.empty()) return;
-  throw ValueError("PAGEWARP_TUNE has '" + values_.begin()->first +
-                   "', which is no kernel's field");
+  if (!values_.empty()) refuse(values_.begin()->first, ", which is no kernel's field");
 }
 
 }  // namespace pagewarp

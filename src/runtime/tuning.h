@@ -14,6 +14,7 @@ class Tuning {
   /// Reads the variable as it is now: "kernel.field=number", separated by commas.
   Tuning();
 
+  /// Throws ValueError unless tuning.cc lists the field, and the value is in its range.
   std::optional<int> take(std::string_view kernel, std::string_view field);
 
   /// Throws ValueError if an override was never taken, as a misspelt one would be.

@@ -10,12 +10,13 @@ foreach(major IN ITEMS 12 13)
     OUTPUT_NAME nvrtc SUFFIX .so.${major} LIBRARY_OUTPUT_DIRECTORY ${stub_root}/${major}/lib)
 endforeach()
 
-add_executable(runtime_tests cache_test.cc compile_test.cc device_limits_test.cc
-                             nvrtc_search_test.cc threads_test.cc)
+add_executable(runtime_tests cache_entry_test.cc cache_test.cc compile_test.cc
+                             device_limits_test.cc nvrtc_search_test.cc threads_test.cc)
 target_link_libraries(runtime_tests PRIVATE pagewarp GTest::gmock_main)
 target_include_directories(runtime_tests PRIVATE ..)
 target_compile_definitions(runtime_tests PRIVATE
-  PW_FETCHER_PATH="$<TARGET_FILE:runtime_fetcher>" PW_STUB_ROOT="${stub_root}")
+  PW_FETCHER_PATH="$<TARGET_FILE:runtime_fetcher>" PW_STUB_ROOT="${stub_root}"
+  PW_SAMPLES="${PROJECT_SOURCE_DIR}/tests/python/data")
 # These tests spend their time in NVRTC, so optimising them would only slow the build.
 target_compile_options(runtime_tests PRIVATE -O0)
 add_dependencies(runtime_tests runtime_fetcher stub_cuda_12 stub_cuda_13)

@@ -32,6 +32,8 @@ _DTYPES = {
 }
 _MAX_LIST_MIB = 1
 _MAX_LIST_CASES = 1000
+_MAX_LIST_REQUESTS = 1 << 20
+_MAX_LINE_LENGTH = 4096
 _MAX_BATCH = 1 << 16
 _MAX_ITERATIONS = 100_000
 # All up to a "#" that starts a word outside quotes.
@@ -150,18 +152,24 @@ def read_testlist(path: Path, shared: dict[str, Any]) -> list[Routine]:
     """One case for each line. A line's own flags override the `shared` ones."""
     parser = _LineParser(add_help=False, allow_abbrev=False)
     add_arguments(parser)
-    lines = _text_files.read_lines("--testlist", path, _MAX_LIST_MIB)
+    lines = _text_files.read_lines("--testlist", path, _MAX_LIST_MIB, _MAX_LINE_LENGTH)
     if not 1 <= len(lines) <= _MAX_LIST_CASES:
         raise ValueError(
             f"--testlist {path} has {len(lines)} cases; it must have from 1 to {_MAX_LIST_CASES}"
         )
-    routines = []
+    routines, requests = [], 0
     for number, line in lines:
         try:
             words = shlex.split(re.sub(r"\s", " ", _BEFORE_COMMENT.findall(line)[0]))
-            routines.append(routine_of(shared | given(parser.parse_args(words)), f"{number}:"))
+            own, unknown = parser.parse_known_args(words)
+            if unknown:
+                raise ValueError(f"unrecognized arguments: {shlex.join(unknown)}")
+            routines.append(routine_of(shared | given(own), f"{number}:"))
         except ValueError as error:
-            raise ValueError(f"--testlist {path}, line {number}: {error}") from None
+            raise _text_files.refusal("--testlist", path, error, number) from None
+        if (requests := requests + routines[-1].flags.batch_size) > _MAX_LIST_REQUESTS:
+            reason = f"the batches so far have over the limit of {_MAX_LIST_REQUESTS} requests"
+            raise _text_files.refusal("--testlist", path, reason, number)
     return routines
 
 
@@ -241,6 +249,8 @@ def _check_routine(flags: argparse.Namespace) -> None:
     if flags.routine not in _SHORT_NAMES:
         problem = "missing" if flags.routine is None else repr(flags.routine)
         raise ValueError(f"--routine is {problem}; it must be one of {', '.join(_SHORT_NAMES)}")
+    if not (flags.case_tag or "").isprintable():
+        raise ValueError(f"--case_tag is {flags.case_tag!r}; it must be printable")
     for name in _ONLY_FOR_MLA:
         if flags.routine != MLA and getattr(flags, name) is not None:
             raise ValueError(f"--{name} is only for {MLA}")
