@@ -115,14 +115,14 @@ def test_test_lists(request, tmp_path):
 
 DENSE = {"num_attention_heads": 8, "num_key_value_heads": 2, "hidden_size": 512, "dtype": "float16"}
 LAYERS = DENSE | {"intermediate_size": 1024, "rms_norm_eps": 1e-5, "vocab_size": 1000}
-SCHEME = {"weights": {"type": "int", "num_bits": 4, "group_size": 128, "symmetric": True}}
+GROUPS = {"g": {"weights": {"type": "int", "num_bits": 4, "group_size": 128, "symmetric": True}}}
 CONFIGS = [
     DENSE | {"head_dim": 64, "multi_query": False, "attn_config": {"alibi": True}},
     {"text_config": LAYERS | {"partial_rotary_factor": 0.5, "attn_logit_softcapping": 30.0}},
     LAYERS | {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 64}},
     LAYERS
     | {"hidden_act": "gelu", "num_experts": 8, "moe_intermediate_size": 256}
-    | {"quantization_config": {"quant_method": "compressed-tensors", "config_groups": {"g": SCHEME}}},
+    | {"quantization_config": {"quant_method": "compressed-tensors", "config_groups": GROUPS}},
     LAYERS
     | {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
     | {"index_n_heads": 32, "n_routed_experts": 16, "n_group": 2, "scoring_func": "sigmoid"}
