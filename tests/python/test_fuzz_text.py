@@ -8,6 +8,7 @@ import re
 import shlex
 from pathlib import Path
 
+import pytest
 from harness.capped import assert_clear, fuzz
 from harness.mutations import INTEGERS, mutated_json, saved
 
@@ -51,9 +52,22 @@ def test_traces(request, tmp_path):
     fuzz(request, lambda draw: "read" if checked_call(tmp_path / "t", draw) else "refused", 800)
 
 
-def test_traces_that_are_read_can_be_replayed(request, tmp_path, monkeypatch):
-    """On a machine of 6 MiB, so that whatever passes the check of memory is small."""
+@pytest.fixture
+def small_machine(monkeypatch):
+    """Of 6 MiB, so that whatever passes the benchmark's check of memory is small."""
+    sizes = {"SC_PHYS_PAGES": 1536, "SC_PAGE_SIZE": 4096}
+    monkeypatch.setattr(os, "sysconf", lambda name, real=os.sysconf: sizes.get(name) or real(name))
 
+
+def test_replay_counts_memory_that_is_not_in_the_tensors_of_a_call(small_machine):
+    calls = {call["op"]: call for call in CALLS}
+    cascade, schedule = calls["cascade"], calls["indexer_schedule"] | {"requests": 2**14}
+    for call in (cascade | {"spec": cascade["spec"] | {"max_query_tokens": 2**20}}, schedule):
+        (result,) = _replay.run(_trace.Call(1, call), "cpu", with_peers=False)
+        assert "the tensors take" in result.failure
+
+
+def test_traces_that_are_read_can_be_replayed(request, tmp_path, monkeypatch, small_machine):
     def check_once(work, set_up, device):
         candidate = set_up()
         return Measurement(1, candidate.check(lambda: candidate.call(0)))
@@ -66,8 +80,6 @@ def test_traces_that_are_read_can_be_replayed(request, tmp_path, monkeypatch):
         assert not result.failure or re.match(refusal, result.failure), (result.failure, call)
         return "read" if result.measurement else "refused"
 
-    sizes = {"SC_PHYS_PAGES": 1536, "SC_PAGE_SIZE": 4096}
-    monkeypatch.setattr(os, "sysconf", lambda name, real=os.sysconf: sizes.get(name) or real(name))
     monkeypatch.setattr(_runner, "measure", check_once)
     fuzz(request, attempt, 500)
 

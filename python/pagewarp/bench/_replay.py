@@ -6,12 +6,13 @@ from typing import Any
 
 from tqdm import tqdm
 
+from pagewarp._cascade import cascade_workspace_size
 from pagewarp._trace import Call
 from pagewarp.bench import _peers, _replay_deepseek, _runner
 from pagewarp.bench._movers import AppendWorkload, MergeWorkload
 from pagewarp.bench._report import OURS, Result, describe
 from pagewarp.bench._requests import Requests
-from pagewarp.bench._shaped import ShapedWorkload
+from pagewarp.bench._shaped import ShapedWorkload, require_memory
 from pagewarp.bench._shaped_case import MAX_QUERY_TOKENS, ShapedCase
 from pagewarp.bench._workload import Candidate, Workload
 
@@ -113,6 +114,8 @@ def _workload(call: Call, device: str) -> Workload:
         _announce_left_out(call, _replay_deepseek.left_out(fields))
         return make(fields, device)
     case = case_of(call)
+    if case.shared_prefix and device == "cpu":  # Its plan holds a state for the most queries.
+        require_memory(device, cascade_workspace_size(**case.spec(), device=device).preferred)
     kept = ("soft_cap", "tree_mask") if case.tree else ("soft_cap",)
     left_out = [name for name in fields["features"] if name not in kept]
     left_out += [name for name in ("sinks", "positions", "lse") if fields[name]]

@@ -84,7 +84,7 @@ class _Schedule:
 
     def __init__(self, fields: _Fields, device: str) -> None:
         shape = replace(SCHEDULE_SHAPE, requests=fields["requests"], keys=SCHEDULE_SHAPE.page_size)
-        self._work = _indexer.IndexerWorkload(shape, device)
+        self._work = _indexer_workload(shape, device)
 
     def candidate(self) -> Candidate:
         return self._work.scheduler()
@@ -174,9 +174,13 @@ def _attend(fields: _Fields, device: str) -> Workload:
 
 
 def _index(fields: _Fields, device: str) -> Workload:
-    shape = indexer_shape(fields)
+    return _indexer_workload(indexer_shape(fields), device)
+
+
+def _indexer_workload(shape: IndexerShape, device: str) -> _indexer.IndexerWorkload:
+    rows = shape.requests * shape.tokens
     require_memory(device, 4 * shape.requests * shape.keys * (_INDEX_CHANNELS + shape.tokens))
-    require_memory(device, 4 * fields["tokens"] * (shape.heads * _INDEX_CHANNELS + shape.picks))
+    require_memory(device, 4 * rows * (shape.heads * _INDEX_CHANNELS + shape.picks))
     return _indexer.IndexerWorkload(shape, device)
 
 
