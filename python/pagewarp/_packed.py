@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 from typing import Any, Literal
@@ -37,10 +38,13 @@ class PackedWeights:
         if tensor.ndim != 1:
             raise ValueError(f"PackedWeights: data has {tensor.ndim} axes; it must have 1")
         header = tensor[:_HEADER_BYTES]
-        arguments = (len(tensor), header.cpu() if hasattr(header, "cpu") else header)
-        fields = _call("PackedWeights", "open_packed", ("data",), arguments)
-        self._info, kind, dtype, experts, *sizes = fields
+        self._open(len(tensor), header.cpu() if hasattr(header, "cpu") else header)
         self._data = tensor
+
+    def _open(self, size_bytes: int, header: Any) -> None:
+        fields = _call("PackedWeights", "open_packed", ("data",), (size_bytes, header))
+        self._info, kind, dtype, experts, *sizes = fields
+        self._header = bytes(header.tolist()).hex()
         self._kind, self._dtype = str(kind), str(dtype)
         self._shape: tuple[int, ...] = (experts, *sizes) if experts else tuple(sizes)
 
@@ -92,6 +96,19 @@ class PackedWeights:
 
     def __repr__(self) -> str:
         return f"PackedWeights(kind={self._kind!r}, shape={self._shape}, dtype={self._dtype!r})"
+
+
+def with_header(data: Any, header: str) -> PackedWeights:
+    """Opens `data` by the `_header` of its weights, and so without waiting for a GPU."""
+    return _without_data(data.shape[0], header)._with_data(data)
+
+
+@functools.lru_cache(maxsize=1024)
+def _without_data(size_bytes: int, header: str) -> PackedWeights:
+    torch = sys.modules["torch"]
+    weights = object.__new__(PackedWeights)
+    weights._open(size_bytes, torch.frombuffer(bytearray.fromhex(header), dtype=torch.uint8))
+    return weights
 
 
 def pack_weights(

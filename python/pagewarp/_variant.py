@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,9 +42,8 @@ class Variant:
         softmax: bool = True,
     ) -> None:
         declared = [*_declare("tensors", tensors), *_declare("scalars", scalars)]
-        self._names = tuple(name for name, _, _ in declared)
-        self._definition = (source, softmax, *(field for row in declared for field in row))
-        self._handle = _native.function("attention_variant")(*self._definition)
+        names = tuple(name for name, _, _ in declared)
+        self.__setstate__((names, (source, softmax, *(field for row in declared for field in row))))
 
     def __getstate__(self) -> tuple[Any, ...]:
         return self._names, self._definition
@@ -50,6 +51,15 @@ class Variant:
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self._names, self._definition = state
         self._handle = _native.function("attention_variant")(*self._definition)
+        self._text = json.dumps(state)
+
+
+@functools.cache
+def from_text(text: str) -> Variant:
+    """The variant of this `_text`, which is the form that a compiled graph can hold."""
+    variant = object.__new__(Variant)
+    variant.__setstate__(tuple(map(tuple, json.loads(text))))
+    return variant
 
 
 def handle(operation: str, variant: object) -> object:

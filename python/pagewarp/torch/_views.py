@@ -1,0 +1,64 @@
+"""Keeps Inductor's writes in place, and in the right place, when an op writes part of a buffer.
+
+Both faults need a tensor that starts past the start of its storage, so others pay nothing.
+
+- Of two inputs of a graph that share a storage, as K and V of one cache do, Inductor lets an op
+  write one in place, and copies the other in and out. After an op that claims to write that one
+  alone, PyTorch 2.11 no longer sees them as sharing. 2.16 still does, so there the op refuses,
+  rather than have a whole cache copied twice for each layer.
+- PyTorch 2.11 rebuilds a written view from its base at a wrong offset, if that offset is symbolic
+  or the base has one too. It rebuilds a view that is only read correctly. So the op gets each such
+  view twice, and goes by the second.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from pagewarp.torch._library import register, register_query
+
+DECLARATIONS = ("str? view_names=None", "Tensor[]? views=None")
+
+_claim = register("_claim", ["Tensor(a!) tensor"], lambda tensor: None)
+
+
+def _offsets_as_shape(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Dynamo cannot read a storage offset, but it can read a shape. The call is then dead code."""
+    return tensors[0].new_empty(0, *(1 if each.storage_offset() != 0 else 0 for each in tensors))
+
+
+_have_offsets = register_query("_have_offsets", _offsets_as_shape)
+
+
+def protect(flat: dict[str, Any], written: Sequence[str]) -> None:
+    """While tracing: completes the arguments of an op that writes those of these names."""
+    have_offsets = _have_offsets([flat[name] for name in written]).shape[1:]
+    names = [name for name, has in zip(written, have_offsets, strict=True) if has]
+    if len(written) > 1:
+        for name in names:
+            _claim(tensor=flat[name])
+    if names:
+        flat.update(view_names=",".join(names), views=[flat[name] for name in names])
+
+
+def restore(operation: str, flat: dict[str, Any], written: Sequence[str]) -> None:
+    """In the op: takes out what `protect` added. A back end may also copy all that is written."""
+    for name, view in zip(flat.pop("view_names").split(","), flat.pop("views"), strict=True):
+        buffer = _buffer_of(view)
+        if _buffer_of(flat[name]) == buffer:
+            flat[name] = view
+            continue
+        for other in written:
+            if other in flat and _buffer_of(flat[other]) == buffer:
+                raise ValueError(
+                    f"{operation}: {other} and {name} enter the graph as two views of one buffer, "
+                    f"so this PyTorch copies all of {name} at each call; take the views inside the "
+                    "compiled function, or allocate them apart"
+                )
+
+
+def _buffer_of(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage().data_ptr())
