@@ -8,6 +8,8 @@ for program in $programs; do
   PAGEWARP_REQUIRE_GPU=1 "$program" || failed+=("$program")
 done
 for example in "$(dirname "$0")"/../examples/*.py; do
+  # It needs a model, so its tests make one and run it.
+  [[ $example == */generate.py ]] && continue
   "$python" "$example" || failed+=("$example")
 done
 # Neighbouring tests share kernels, and work stealing keeps them on one worker.
