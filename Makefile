@@ -66,7 +66,9 @@ test-install:
 	$(PYTHON) tools/test_install.py $(WAYS)
 
 test-all: test test-install build/nvrtc12
-	$(pytest) -n $(JOBS) --full tests/python/test_compile.py
+	$(pytest) -n $(JOBS) --full
+	$(pytest) -n $(JOBS) --full --target=sim --simulator=$(simulator) \
+	  -k 'corrupt or sanitize or generate or transformers or distributed'
 	PAGEWARP_NVRTC_LIBRARY=$(CURDIR)/build/nvrtc12/nvidia/cuda_nvrtc/lib/libnvrtc.so.12 \
 	  $(pytest) -n $(JOBS) tests/python/test_compile.py -k test_plan_compiles
 	$(with_nvrtc) cmake --workflow --preset sanitize
@@ -100,7 +102,7 @@ lint: $(venv)/.pagewarp-lint package
 	clang-format --dry-run --Werror $(cxx_files)
 	ruff format --check
 	ruff check
-	mypy python/pagewarp
+	mypy
 	$(python) tools/tidy.py --jobs $(JOBS)
 
 format: $(venv)/.pagewarp-lint

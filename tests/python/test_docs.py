@@ -26,7 +26,7 @@ def samples_of(page):
 def run_samples(page, folder, environment):
     os.chdir(folder)
     os.environ.update(environment)
-    names = {"__name__": "__main__"}
+    names = {}
     for sample in samples_of(page):
         exec(compile(sample, page, "exec"), names)
 
