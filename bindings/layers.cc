@@ -19,7 +19,7 @@ LayerOutput read_output(Arguments& in) {
   return {.values = in.tensor("out"),
           .scale = in.scale("scale"),
           .scales = in.optional_tensor("scales"),
-          .power_of_two = in.flag("power_of_two")};
+          .power_of_two_scales = in.flag("power_of_two_scales")};
 }
 
 void run_norm(Arguments& in) {

@@ -85,13 +85,13 @@ std::int64_t workspace_bytes(Arguments& in) {
 std::int64_t multiply(Arguments& in) {
   const bool can_allocate = in.flag("can_allocate");
   const PackedWeights weights = read_packed(in, "weights");
-  const PackedGemmTensors tensors{.activations = in.tensor("activations"),
-                                  .token_scales = in.optional_tensor("token_scales"),
+  const PackedGemmTensors tensors{.a = in.tensor("a"),
+                                  .a_scales = in.optional_tensor("a_scales"),
                                   .bias = in.optional_tensor("bias"),
                                   .out = in.tensor("out"),
                                   .workspace = in.optional_tensor("workspace")};
   const std::size_t wanted = can_allocate ? packed::wanted_workspace_bytes(weights, tensors) : 0;
-  if (wanted == 0) packed_gemm(weights, tensors, current_stream(tensors.activations.device));
+  if (wanted == 0) packed_gemm(weights, tensors, current_stream(tensors.a.device));
   return static_cast<std::int64_t>(wanted);
 }
 

@@ -26,7 +26,7 @@ struct LayerOutput {
   /// - with ceil(width / 128) there: 128 columns of a row;
   /// - no axes, for `quantize` only: the whole tensor.
   TensorView scales;
-  bool power_of_two = false;  ///< Rounds each of `scales` up to a power of two.
+  bool power_of_two_scales = false;  ///< Rounds each of `scales` up to a power of two.
 };
 
 enum class NormKind : std::uint8_t {

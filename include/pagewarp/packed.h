@@ -73,12 +73,12 @@ PackedInfo read_packed_header(const void* header, std::size_t bytes);
 /// axis of experts, with a last stride of 1, and is kFloat32, kFloat16 or kBFloat16.
 void unpack_weights(const PackedWeights& weights, const TensorView& out);
 
-/// Rows of `activations` and `out` have stride 1 and start on multiples of 16 bytes.
+/// Rows of `a` and `out` have stride 1 and start on multiples of 16 bytes.
 struct PackedGemmTensors {
-  TensorView activations;   ///< [tokens, depth], of `info.dtype`
-  TensorView token_scales;  ///< Optional, for FP8 activations only: kFloat32 [tokens], or one value
-  TensorView bias;          ///< Optional: [channels], of the type of `out`
-  TensorView out;           ///< [tokens, channels], of `info.dtype`; for FP8, kFloat16 or kBFloat16
+  TensorView a;         ///< [tokens, depth], of `info.dtype`
+  TensorView a_scales;  ///< Optional, for FP8 activations only: kFloat32 [tokens], or one value
+  TensorView bias;      ///< Optional: [channels], of the type of `out`
+  TensorView out;       ///< [tokens, channels], of `info.dtype`; for FP8, kFloat16 or kBFloat16
   /// Of any content. It is optional but for act-order, which needs 2 * tokens * `sorted_depth`
   /// bytes. With more, a GPU runs small products faster.
   TensorView workspace;
@@ -87,7 +87,7 @@ struct PackedGemmTensors {
 /// A workspace of this size serves every call with up to so many tokens.
 std::size_t packed_gemm_workspace_bytes(const PackedInfo& info, int tokens);
 
-/// out = activations * weights^T + bias, summed in float32, for weights without experts. On a GPU
+/// out = a * weights^T + bias, summed in float32, for weights without experts. On a GPU
 /// it only enqueues kernels.
 void packed_gemm(const PackedWeights& weights, const PackedGemmTensors& tensors,
                  Stream stream = nullptr);

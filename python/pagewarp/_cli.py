@@ -7,7 +7,8 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from pagewarp import __version__, _native, _precompile, bench
+from pagewarp import __version__, _native, _precompile
+from pagewarp.bench import _command as bench
 
 _SEVERITIES = ("ok", "warning", "error")  # Severity in src/runtime/diagnose.h.
 _FAILED = 1

@@ -94,7 +94,7 @@ def indexer_logits(
     return out
 
 
-def indexer_schedule_rows(device: str | torch.device = "cuda") -> int:
+def indexer_schedule_rows(*, device: str | torch.device = "cuda") -> int:
     """The rows of a schedule for this device: one more than its SMs, or 2 on the CPU."""
     place = _tensors.parse_device("indexer_schedule_rows", device)
     return int(_native.function("indexer_schedule_rows")(_native.device(*place)))
@@ -114,7 +114,7 @@ def indexer_schedule(lengths: TensorT, *, out: TensorT | None = None) -> TensorT
     """
     operation = "indexer_schedule"
     if out is None:
-        rows = indexer_schedule_rows(_device_of(lengths))
+        rows = indexer_schedule_rows(device=_device_of(lengths))
         out = _empty(operation, "lengths", lengths, (rows, 2), "int32")
     _tensors.call(operation, _native.function(operation), ("lengths", "out"), (lengths, out))
     return out

@@ -8,7 +8,7 @@ from pagewarp import _native, _tensors
 from pagewarp._kv_cache import refuse_read_only
 from pagewarp._tensors import Tensor
 
-_OUTPUT = ("out", "scale", "scales", "power_of_two")
+_OUTPUT = ("out", "scale", "scales", "power_of_two_scales")
 _NORM = ("x", "residual", "weight", "bias", "kind", "eps", "weight_offset", *_OUTPUT)
 
 
@@ -24,7 +24,7 @@ def norm(
     out: Tensor | None = None,
     scale: float | Tensor | None = None,
     scales: Tensor | None = None,
-    power_of_two: bool = False,
+    power_of_two_scales: bool = False,
 ) -> Any:
     """RMSNorm or LayerNorm of each row, times `weight + weight_offset`, plus `bias`.
 
@@ -40,7 +40,7 @@ def norm(
         residual: Like `x`. It becomes `x + residual`, and the norm is of that sum.
         out: Of the shape of `x`, and of its type, FP8 or int8. It may be `x`. If None, it is
             allocated with the type of `x`.
-        scale, scales, power_of_two: For an FP8 or int8 `out`, as in `quantize`.
+        scale, scales, power_of_two_scales: For an FP8 or int8 `out`, as in `quantize`.
 
     Returns:
         `out`.
@@ -52,7 +52,8 @@ def norm(
     if out is None:
         out = new_rows("norm", "x", x)
     function = _native.function("norm")
-    values = (x, residual, weight, bias, kind, eps, weight_offset, out, scale, scales, power_of_two)
+    output = (out, scale, scales, power_of_two_scales)
+    values = (x, residual, weight, bias, kind, eps, weight_offset, *output)
     try:
         function(*values)
     except Exception as error:
@@ -68,7 +69,7 @@ def gated_activation(
     out: Tensor | None = None,
     scale: float | Tensor | None = None,
     scales: Tensor | None = None,
-    power_of_two: bool = False,
+    power_of_two_scales: bool = False,
 ) -> Any:
     """The activation of the first half of each row, times its second half.
 
@@ -79,7 +80,7 @@ def gated_activation(
         activation: "gelu" is the exact form, and "gelu_tanh" its usual approximation.
         out: Half as wide as `x`, and of its type, FP8 or int8. If None, it is allocated with the
             type of `x`.
-        scale, scales, power_of_two: For an FP8 or int8 `out`, as in `quantize`.
+        scale, scales, power_of_two_scales: For an FP8 or int8 `out`, as in `quantize`.
 
     Returns:
         `out`.
@@ -92,7 +93,7 @@ def gated_activation(
     if out is None:
         out = new_rows(operation, "x", x, halved=True)
     function = _native.function(operation)
-    values = (x, activation, out, scale, scales, power_of_two)
+    values = (x, activation, out, scale, scales, power_of_two_scales)
     try:
         function(*values)
     except Exception as error:
@@ -107,7 +108,7 @@ def quantize(
     *,
     scale: float | Tensor | None = None,
     scales: Tensor | None = None,
-    power_of_two: bool = False,
+    power_of_two_scales: bool = False,
 ) -> Any:
     """Stores `x` divided by its scales, rounded to nearest even and saturated.
 
@@ -121,7 +122,7 @@ def quantize(
             the largest finite magnitudes just fit. With the shape of `out` without its last axis,
             or with 1 there, it has one for each row. With `ceil(width / 128)` there, it has one
             for each 128 columns. With no axes, which only `quantize` takes, it has one in all.
-        power_of_two: Whether to round each of `scales` up to a power of two.
+        power_of_two_scales: Whether to round each of `scales` up to a power of two.
 
     Returns:
         `out`.
@@ -131,7 +132,7 @@ def quantize(
         TypeError: An argument has a wrong type.
     """
     function = _native.function("quantize")
-    values = (x, out, scale, scales, power_of_two)
+    values = (x, out, scale, scales, power_of_two_scales)
     try:
         function(*values)
     except Exception as error:

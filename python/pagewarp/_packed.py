@@ -12,7 +12,7 @@ from pagewarp._tensors import Tensor
 
 _HEADER_BYTES = 128
 _CHECKPOINT = ("format", "bits", "group_size", "weights", "scales", "zeros", "group_index", "dtype")
-_PRODUCT = ("weights", "activations", "token_scales", "bias", "out", "workspace")
+_PRODUCT = ("weights", "a", "a_scales", "bias", "out", "workspace")
 _HALF_DTYPES = ("float16", "bfloat16")
 
 
@@ -153,26 +153,26 @@ def pack_weights(
 
 
 def packed_gemm(
-    activations: Tensor,
+    a: Tensor,
     weights: PackedWeights,
     *,
-    token_scales: Tensor | None = None,
+    a_scales: Tensor | None = None,
     bias: Tensor | None = None,
     out: Tensor | None = None,
     workspace: Tensor | None = None,
 ) -> Any:
-    """`activations @ weights.T + bias`, summed in float32. On a GPU it only enqueues kernels.
+    """`a @ weights.T + bias`, summed in float32. On a GPU it only enqueues kernels.
 
     Args:
-        activations: [tokens, depth], of `weights.dtype`.
+        a: The activations, [tokens, depth], of `weights.dtype`.
         weights: Without experts, and on the same device.
-        token_scales: For FP8 activations: float32, one value, [tokens] or [tokens, 1]. None is 1.
+        a_scales: For FP8 activations: float32, one value, [tokens] or [tokens, 1]. None is 1.
         bias: [channels], of the type of `out`.
         out: [tokens, channels], of `weights.dtype`; for FP8, float16 or bfloat16. None allocates
             it, for FP8 in the type of `bias`, or else bfloat16.
         workspace: Memory of any content. Act-order needs one, and small products run faster with
             one; see `PackedWeights.workspace_bytes`. None allocates what the call would use, if
-            `activations` is a PyTorch tensor or a NumPy array.
+            `a` is a PyTorch tensor or a NumPy array.
 
     Returns:
         `out`.
@@ -186,13 +186,13 @@ def packed_gemm(
             f"packed_gemm: weights is of type {type(weights).__name__}; it must be a PackedWeights"
         )
     if out is None:
-        out = _new_out(activations, weights, bias)
+        out = _new_out(a, weights, bias)
     can_allocate = workspace is None and (
-        hasattr(activations, "new_empty") or _tensors.dtype_of(activations) is not None
+        hasattr(a, "new_empty") or _tensors.dtype_of(a) is not None
     )
-    tensors = (weights._info, weights._data, activations, token_scales, bias, out)
+    tensors = (weights._info, weights._data, a, a_scales, bias, out)
     if wanted := _call("packed_gemm", "packed_gemm", _PRODUCT, (can_allocate, *tensors, workspace)):
-        workspace = _new_like(activations, (wanted,), "uint8")
+        workspace = _new_like(a, (wanted,), "uint8")
         _call("packed_gemm", "packed_gemm", _PRODUCT, (False, *tensors, workspace))
     return out
 
@@ -211,16 +211,16 @@ def _new_like(tensor: Any, shape: tuple[int, ...], dtype: str) -> Any:
     return torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
 
 
-def _new_out(activations: Any, weights: PackedWeights, bias: Any) -> Any:
-    given = _tensors.dtype_of(activations)
+def _new_out(a: Any, weights: PackedWeights, bias: Any) -> Any:
+    given = _tensors.dtype_of(a)
     if given is None:
         raise TypeError(
-            f"packed_gemm: out is None, and activations is of type {type(activations).__name__}; "
+            f"packed_gemm: out is None, and a is of type {type(a).__name__}; "
             "out is only allocated for PyTorch and NumPy tensors"
         )
     if given != weights.dtype:
-        raise TypeError(f"packed_gemm: activations has dtype {given}; it must be {weights.dtype}")
+        raise TypeError(f"packed_gemm: a has dtype {given}; it must be {weights.dtype}")
     if given not in _HALF_DTYPES:
         given = "float16" if _tensors.dtype_of(bias) == "float16" else "bfloat16"
-    tokens = activations.shape[0] if activations.ndim == 2 else 0
-    return _new_like(activations, (tokens, weights.shape[-2]), given)
+    tokens = a.shape[0] if a.ndim == 2 else 0
+    return _new_like(a, (tokens, weights.shape[-2]), given)

@@ -32,7 +32,7 @@ _MAX_SMS = 65536
 
 def get_num_sms() -> int:
     """The multiprocessors of the current GPU, or 1 without one."""
-    return indexer_schedule_rows("cuda" if torch.cuda.is_available() else "cpu") - 1
+    return indexer_schedule_rows(device="cuda" if torch.cuda.is_available() else "cpu") - 1
 
 
 def get_paged_mqa_logits_metadata(

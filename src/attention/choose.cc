@@ -124,7 +124,7 @@ KernelChoice choose_narrow(const AttentionSpec& spec, const DeviceLimits& limits
 
 /// Applies the overrides for this kernel, then fills in what follows from its config.
 KernelChoice complete(KernelChoice choice, std::string_view name, const AttentionSpec& spec,
-                      const DeviceLimits& limits, Tuning& tuning) {
+                      const DeviceLimits& limits, const Tuning& tuning) {
   const auto tune = [&](std::string_view field, auto& value) {
     if (const auto given = tuning.take(name, field)) {
       value = static_cast<std::remove_reference_t<decltype(value)>>(*given);
@@ -151,13 +151,12 @@ KernelChoice complete(KernelChoice choice, std::string_view name, const Attentio
 }  // namespace
 
 Choice choose_kernels(const AttentionSpec& spec, const DeviceLimits& limits, u32 features,
-                      Tuning tuning) {
+                      const Tuning& tuning) {
   const auto choose_wide = limits.hopper_kernels ? choose_wide_hopper : choose_wide_portable;
   const KernelChoice wide =
       complete(choose_wide(spec, limits, features), "wide", spec, limits, tuning);
   const KernelChoice narrow =
       complete(choose_narrow(spec, limits, features), "narrow", spec, limits, tuning);
-  tuning.refuse_unused();
 
   // The two kernels sum in different orders, so a batch-invariant plan has only one.
   const int group = spec.query_heads / spec.kv_heads;

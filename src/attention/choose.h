@@ -44,6 +44,6 @@ void for_each_tuned_field(Config& config, Visit visit) {
 ///
 /// `tuning`, such as "wide.tile_keys=176,narrow.kv_stages=4", overrides single fields.
 Choice choose_kernels(const AttentionSpec& spec, const DeviceLimits& limits, u32 features = 0,
-                      Tuning tuning = {});
+                      const Tuning& tuning = {});
 
 }  // namespace pagewarp::attn

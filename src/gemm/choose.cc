@@ -16,7 +16,7 @@ constexpr int kMostStages = 8;
 constexpr i64 kBandBytes = 16 << 20;
 
 void apply_tuning(Proposal& proposal) {
-  Tuning tuning;
+  const Tuning tuning;
   const auto take = [&](const char* name, int& value) {
     const std::optional<int> tuned = tuning.take("gemm", name);
     if (tuned && *tuned < 1) {
@@ -36,7 +36,6 @@ void apply_tuning(Proposal& proposal) {
   take("splits", proposal.splits);
   if (const auto token_rows = tuning.take("gemm", "token_rows"))
     shape.token_rows = *token_rows != 0;
-  tuning.refuse_unused();
 }
 
 int stages_that_fit(Shape shape, const DeviceLimits& limits) {

@@ -65,11 +65,12 @@ class LayerChecker {
     const float* given = check_output_scale(check_, "scale", out.scale, "out", values);
     problem_.scales.data = reinterpret_cast<u8*>(const_cast<float*>(given));
     problem_.scale = out.scale.value;
-    problem_.power_of_two = out.power_of_two;
+    problem_.power_of_two = out.power_of_two_scales;
     if (out.scales.given()) {
       computed_scales(out);
-    } else if (out.power_of_two) {
-      check_.fail("power_of_two is set, but scales is not given; it only rounds computed scales");
+    } else if (out.power_of_two_scales) {
+      check_.fail(
+          "power_of_two_scales is set, but scales is not given; it only rounds computed scales");
     }
     config_.aligned = rows_.aligned();
     return {config_, problem_};

@@ -28,10 +28,9 @@ Choice choose(const DeviceLimits& limits, bool sparse, int request_rows, int tea
   choice.team_size = std::min({ceil_div(team_rows, choice.tile_rows), max_team_size, limits.sms});
   const int most_teams = std::min(limits.sms / choice.team_size, kMaxTeams);
 
-  Tuning tuning;
+  const Tuning tuning;
   choice.teams = std::clamp(tuning.take("mla", "teams").value_or(most_teams), 1, most_teams);
   const std::optional<int> split = tuning.take("mla", "split");
-  tuning.refuse_unused();
   choice.may_split = choice.teams > 1 && split != 0;
   constexpr SplitCost kForcedSplit{.least = -(1 << 30)};
   choice.split_cost =

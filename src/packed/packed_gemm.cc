@@ -39,52 +39,52 @@ gemm::Strided<T> vector_of(const char* name, const TensorView& tensor, DType dty
   kCheck.dtype(name, tensor, {dtype});
   kCheck.on_device(name, tensor, tensors.out.device);
   kCheck.elements(name, tensor);
-  kCheck.apart("out", tensors.out, name, tensor);
-  kCheck.apart("workspace", tensors.workspace, name, tensor);
   return {.data = static_cast<const T*>(tensor.data),
           .stride = tensor.rank > 0 && tensor.shape[0] > 1 ? tensor.strides[0] : 0};
 }
 
 gemm::Strided<float> token_scales_of(const PackedGemmTensors& tensors) {
-  const TensorView& scales = tensors.token_scales;
-  if (tensors.activations.dtype != DType::kFloat8E4M3) {
-    kCheck.fail("token_scales is given; only FP8 activations have them");
+  const TensorView& scales = tensors.a_scales;
+  if (tensors.a.dtype != DType::kFloat8E4M3) {
+    kCheck.fail("a_scales is given; only FP8 activations have them");
   }
   const i64 tokens = tensors.out.shape[0];
   const i64 rows = scales.rank == 0 ? 1 : scales.shape[0];
   if (scales.rank > 2 || (scales.rank == 2 && scales.shape[1] != 1) ||
       (rows != 1 && rows != tokens)) {
-    kCheck.fail("token_scales has shape " + shape_string(scales) +
+    kCheck.fail("a_scales has shape " + shape_string(scales) +
                 "; it must be one value, [tokens=" + std::to_string(tokens) + "] or [tokens, 1]");
   }
-  return vector_of<float>("token_scales", scales, DType::kFloat32, tensors);
+  return vector_of<float>("a_scales", scales, DType::kFloat32, tensors);
 }
 
 gemm::Problem check_call(const PackedWeights& weights, const PackedGemmTensors& tensors) {
   const PackedInfo& info = weights.info;
-  const TensorView& a = tensors.activations;
+  const TensorView& a = tensors.a;
   const TensorView& out = tensors.out;
   check_weights(kCheck, "weights", weights, a.device);
-  kCheck.tensor("activations", a, a.device, info.dtype, {{"tokens"}, {"depth", info.depth}});
+  kCheck.tensor("a", a, a.device, info.dtype, {{"tokens"}, {"depth", info.depth}});
   check_sizes(info, a.shape[0]);
   const bool fp8 = info.dtype == DType::kFloat8E4M3;
   kCheck.tensor("out", out, a.device, fp8 ? out.dtype : info.dtype,
                 {{"tokens", a.shape[0]}, {"channels", info.channels}});
   kCheck.dtype("out", out, {DType::kFloat16, DType::kBFloat16});
-  kCheck.apart("out", out, "activations", a);
-  kCheck.apart("out", out, "weights", weights.data);
 
   gemm::Problem problem = problem_of(weights);
   problem.activations = static_cast<const u8*>(a.data);
-  problem.token_stride = gemm::check_matrix_rows(kCheck, "activations", a);
+  problem.token_stride = gemm::check_matrix_rows(kCheck, "a", a);
   problem.out = static_cast<u8*>(out.data);
   problem.out_stride = gemm::check_matrix_rows(kCheck, "out", out);
   problem.tokens = static_cast<int>(a.shape[0]);
-  if (tensors.token_scales.given()) problem.token_scales = token_scales_of(tensors);
+  if (tensors.a_scales.given()) problem.token_scales = token_scales_of(tensors);
   if (tensors.bias.given()) {
     kCheck.shape("bias", tensors.bias, {{"channels", info.channels}});
     problem.bias = vector_of<u16>("bias", tensors.bias, out.dtype, tensors);
   }
+  kCheck.apart({{"workspace", tensors.workspace}, {"out", out}}, {{"a", a},
+                                                                  {"weights", weights.data},
+                                                                  {"a_scales", tensors.a_scales},
+                                                                  {"bias", tensors.bias}});
   return problem;
 }
 
@@ -112,12 +112,9 @@ std::size_t packed_gemm_workspace_bytes(const PackedInfo& info, int tokens) {
 void packed_gemm(const PackedWeights& weights, const PackedGemmTensors& tensors, Stream stream) {
   using packed::kCheck;
   gemm::Problem problem = packed::check_call(weights, tensors);
-  const Device device = tensors.activations.device;
+  const Device device = tensors.a.device;
   const std::size_t gathered = packed::gathered_bytes(weights.info, problem.tokens);
   const std::size_t bytes = kCheck.workspace(tensors.workspace, device, gathered);
-  kCheck.apart("workspace", tensors.workspace, "activations", tensors.activations);
-  kCheck.apart("workspace", tensors.workspace, "weights", weights.data);
-  kCheck.apart("workspace", tensors.workspace, "out", tensors.out);
   auto* const workspace = static_cast<u8*>(tensors.workspace.data);
   if (gathered != 0) {
     packed::gather_columns(device,

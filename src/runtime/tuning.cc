@@ -4,6 +4,7 @@
 #include <array>
 #include <charconv>
 #include <cstdlib>
+#include <span>
 #include <sstream>
 #include <system_error>
 
@@ -18,10 +19,9 @@ struct Range {
   int high;
 };
 
-/// The fields that may be set. These bounds keep the host's arithmetic sound; whether a kernel
-/// exists for a value is for its compile to say.
-constexpr auto kRanges = std::to_array<Range>({
-    // wide and narrow
+// The fields that may be set. These bounds keep the host's arithmetic sound; whether a kernel
+// exists for a value is for its compile to say.
+constexpr auto kAttentionFields = std::to_array<Range>({
     {"math_warps", 1, 32},
     {"fragments", 1, 16},
     {"tile_keys", 8, 1024},
@@ -37,7 +37,10 @@ constexpr auto kRanges = std::to_array<Range>({
     {"least_piece", 1, 4096},
     {"spare_percent", 0, 100},
     {"step_time", 1, 4096},
-    // gemm, which has blocks_per_sm too
+});
+
+constexpr auto kGemmFields = std::to_array<Range>({
+    {"blocks_per_sm", 1, 32},
     {"warpgroups", 1, 8},
     {"slabs", 1, 8},
     {"columns", 8, 256},
@@ -46,11 +49,19 @@ constexpr auto kRanges = std::to_array<Range>({
     {"cluster", 1, 2},
     {"splits", 1, 4096},
     {"token_rows", 0, 1},
-    {"weight_bytes", 1024, 1 << 20},
-    // mla
+});
+
+constexpr auto kMlaFields = std::to_array<Range>({
     {"teams", 1, 4096},
     {"split", 0, 1},
 });
+
+std::span<const Range> fields_of(std::string_view kernel) {
+  if (kernel == "wide" || kernel == "narrow") return kAttentionFields;
+  if (kernel == "gemm") return kGemmFields;
+  if (kernel == "mla") return kMlaFields;
+  return {};
+}
 
 /// Short and in ASCII, whatever the variable holds.
 [[noreturn]] void refuse(std::string text, const std::string& reason) {
@@ -58,6 +69,17 @@ constexpr auto kRanges = std::to_array<Range>({
   if (text.size() > kMostShown) text = text.substr(0, kMostShown) + "...";
   std::ranges::replace_if(text, [](char c) { return c < ' ' || c > '~'; }, '?');
   throw ValueError("PAGEWARP_TUNE has '" + text + "'" + reason);
+}
+
+void check(const std::string& key, int value) {
+  const std::size_t dot = key.find('.');
+  const std::span<const Range> fields = fields_of(key.substr(0, dot));
+  const auto range = std::ranges::find(fields, key.substr(dot + 1), &Range::field);
+  if (range == fields.end()) refuse(key, ", which is no kernel's field");
+  if (value < range->low || value > range->high) {
+    refuse(key + "=" + std::to_string(value), "; it must be from " + std::to_string(range->low) +
+                                                  " to " + std::to_string(range->high));
+  }
 }
 
 }  // namespace
@@ -74,26 +96,17 @@ Tuning::Tuning() {
     if (equals == std::string::npos || parsed.ec != std::errc{} || parsed.ptr != end) {
       refuse(entry, "; each entry must be kernel.field=number");
     }
-    values_[entry.substr(0, equals)] = value;
+    const std::string key = entry.substr(0, equals);
+    check(key, value);
+    values_[key] = value;
   }
 }
 
-std::optional<int> Tuning::take(std::string_view kernel, std::string_view field) {
+std::optional<int> Tuning::take(std::string_view kernel, std::string_view field) const {
   if (values_.empty()) return std::nullopt;
-  const auto node = values_.extract(std::string(kernel) + "." + std::string(field));
-  if (!node) return std::nullopt;
-  const auto* const range = std::ranges::find(kRanges, field, &Range::field);
-  if (range == kRanges.end()) refuse(node.key(), ", which follows from the call and cannot be set");
-  if (node.mapped() < range->low || node.mapped() > range->high) {
-    refuse(
-        node.key() + "=" + std::to_string(node.mapped()),
-        "; it must be from " + std::to_string(range->low) + " to " + std::to_string(range->high));
-  }
-  return node.mapped();
-}
-
-void Tuning::refuse_unused() const {
-  if (!values_.empty()) refuse(values_.begin()->first, ", which is no kernel's field");
+  const auto found = values_.find(std::string(kernel) + "." + std::string(field));
+  if (found == values_.end()) return std::nullopt;
+  return found->second;
 }
 
 }  // namespace pagewarp

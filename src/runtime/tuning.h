@@ -12,13 +12,10 @@ namespace pagewarp {
 class Tuning {
  public:
   /// Reads the variable as it is now: "kernel.field=number", separated by commas.
+  /// Throws ValueError unless tuning.cc lists each field, and its value is in its range.
   Tuning();
 
-  /// Throws ValueError unless tuning.cc lists the field, and the value is in its range.
-  std::optional<int> take(std::string_view kernel, std::string_view field);
-
-  /// Throws ValueError if an override was never taken, as a misspelt one would be.
-  void refuse_unused() const;
+  [[nodiscard]] std::optional<int> take(std::string_view kernel, std::string_view field) const;
 
  private:
   std::map<std::string, int, std::less<>> values_;

@@ -10,8 +10,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pagewarp import bench
-from pagewarp.bench import _adapter, _operations, _plot, _runner
+from pagewarp.bench import _adapter, _command, _operations, _plot, _runner
 from pagewarp.bench._attention import AttentionWorkload
 from pagewarp.bench._cases import (
     ADAPTER,
@@ -29,8 +28,8 @@ from pagewarp.bench._deepseek_cases import DEEPSEEK, IndexerCase, MlaCase
 
 def run_bench(*words):
     parser = argparse.ArgumentParser()
-    bench.add_arguments(parser)
-    return bench.main(parser.parse_args(words))
+    _command.add_arguments(parser)
+    return _command.main(parser.parse_args(words))
 
 
 @pytest.fixture

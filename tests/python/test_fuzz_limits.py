@@ -165,11 +165,12 @@ def test_an_odd_setting_of_a_layer_is_not_misread(operation, settings, message, 
     [
         (b"wide.tile_keys=0", "from 8 to 1024"),
         (b"narrow.blocks_per_sm=0", "from 1 to 32"),
-        (b"wide.head_dim=8", "follows from the call"),
+        (b"wide.head_dim=8", "no kernel's field"),
+        (b"gemm.tile_keys=64", "no kernel's field"),
         (b"gemm.panels=33554432", "from 1 to 16"),
         (b"\xff" * 9999, r"'\?{80}\.\.\.'"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_tuning_that_the_host_cannot_compute_with_is_refused(entry, message):
     def attempt(_):
@@ -184,3 +185,14 @@ def test_tuning_that_the_host_cannot_compute_with_is_refused(entry, message):
                 )
 
     capped(attempt)
+
+
+def test_one_process_tunes_several_families(monkeypatch):
+    def sources():
+        spec = {"query_heads": 8, "kv_heads": 2, "head_dim": 64, "max_query_tokens": 99}
+        attention = _compile.attention_kernels(90, "", **spec, dtype="float16")
+        return attention, product_kernels(90, Weights("fp8"), "float16", 256, 256)
+
+    plain = sources()
+    monkeypatch.setenv("PAGEWARP_TUNE", "wide.tile_keys=48,gemm.stages=2,mla.teams=3")
+    assert all(tuned != usual for tuned, usual in zip(sources(), plain, strict=True))

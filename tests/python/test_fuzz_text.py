@@ -176,7 +176,7 @@ ATTENTION_FIELDS = (
 )
 GEMM_FIELDS = (
     *("warpgroups", "slabs", "columns", "panels", "stages", "cluster", "blocks_per_sm"),
-    *("splits", "token_rows", "weight_bytes"),
+    *("splits", "token_rows"),
 )
 
 

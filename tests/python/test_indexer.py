@@ -34,7 +34,7 @@ def check(target, inputs, fill=False, **options):
 
 
 def schedule_of(target, lengths, rows=None):
-    out = target.put(torch.full((rows or indexer_schedule_rows(target.device), 2), -7).int())
+    out = target.put(torch.full((rows or indexer_schedule_rows(device=target.device), 2), -7).int())
     return target.get(indexer_schedule(target.put(lengths), out=out))
 
 

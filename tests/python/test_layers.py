@@ -71,7 +71,10 @@ class Output:
                 "row": by_column[..., 0],
                 "tensor": poisoned(8).view(F32)[1],
             }
-            self.keywords |= {"scales": target.put(scales[scaling]), "power_of_two": power_of_two}
+            self.keywords |= {
+                "scales": target.put(scales[scaling]),
+                "power_of_two_scales": power_of_two,
+            }
 
     def check(self, exact):
         out = self.target.get(self.keywords["out"])
@@ -337,7 +340,7 @@ REFUSALS = {
     r"scales has shape \[\]; it must be \[4\]": lambda: norm(X, out=BYTES, scales=ONE[0]),
     "scales has dtype float16": lambda: quantize(X, BYTES, scales=torch.ones(4).half()),
     "scales .* must not overlap": lambda: quantize(X, BYTES, scales=ONE.expand(4)),
-    "power_of_two is set": lambda: quantize(X, BYTES, power_of_two=True),
+    "power_of_two_scales is set": lambda: quantize(X, BYTES, power_of_two_scales=True),
 }
 
 

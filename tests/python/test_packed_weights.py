@@ -263,17 +263,17 @@ BIAS = torch.zeros(512, dtype=BF16)
     [
         ({"weights": A}, TypeError, "weights is of type Tensor"),
         ({"weights": random_layer(2, 64, 256).pack()}, ValueError, "weights has 2 experts"),
-        ({"activations": A.half()}, TypeError, "activations has dtype float16"),
-        ({"activations": A[:, :128]}, ValueError, "activations has shape.*depth=256"),
-        ({"activations": A.new_zeros(2, 260)[:, :256]}, ValueError, "activations.*16"),
+        ({"a": A.half()}, TypeError, "a has dtype float16"),
+        ({"a": A[:, :128]}, ValueError, "a has shape.*depth=256"),
+        ({"a": A.new_zeros(2, 260)[:, :256]}, ValueError, r"\ba .*16"),
         ({"out": torch.empty(2, 64, dtype=F16)}, TypeError, "out has dtype float16"),
-        ({"out": A[:, :64]}, ValueError, "out.*activations"),
+        ({"out": A[:, :64]}, ValueError, r"out.* a\b"),
         ({"bias": A[0]}, ValueError, "bias has shape"),
         ({"bias": BIAS[:64], "workspace": BIAS}, ValueError, "workspace.*address as bias"),
-        ({"token_scales": torch.ones(2)}, ValueError, "only FP8"),
+        ({"a_scales": torch.ones(2)}, ValueError, "only FP8"),
         ({"workspace": torch.empty(1023, dtype=torch.uint8)}, ValueError, "workspace.*1024"),
     ],
 )
 def test_a_bad_product_is_refused(change, error, message):
     with pytest.raises(error, match=f"^packed_gemm: .*{message}"):
-        packed_gemm(**{"activations": A, "weights": pack_weights(**GOOD)} | change)
+        packed_gemm(**{"a": A, "weights": pack_weights(**GOOD)} | change)

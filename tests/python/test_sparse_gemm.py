@@ -47,9 +47,9 @@ def check(target, weights, tokens, scale_rows=None, fp8_out=BF16, **options):
     dtype = fp8_out if fp8 else a.dtype
     terms = {"bias": normal(channels, dtype=dtype)}
     if fp8:
-        terms["token_scales"] = 0.25 + normal(scale_rows or tokens, 1, dtype=torch.float32).abs()
+        terms["a_scales"] = 0.25 + normal(scale_rows or tokens, 1, dtype=torch.float32).abs()
     got = run(target, weights.packed, a, dtype, **terms, **options)
-    real = a.double() * terms.get("token_scales", 1)
+    real = a.double() * terms.get("a_scales", 1)
     got, real, exact, bias = (
         t.to(target.oracle_device).double() for t in (got, real, weights.exact, terms["bias"])
     )

@@ -31,7 +31,7 @@ class SparseWorkload:
         require_memory(device, (2 * tokens + channels) * depth + 2 * tokens * channels)
         self._generator = torch.Generator(device).manual_seed(0)
         self.a = self._normal(tokens).to(getattr(torch, case.dtype))
-        self.token_scales = self._scales(tokens, 1) if case.kind == "fp8" else None
+        self.a_scales = self._scales(tokens, 1) if case.kind == "fp8" else None
         self._rows = torch.tensor(sample_rows(tokens), device=device)
         first, self._exact = self._weights_and_reference()
         self.copies = 1 if device == "cpu" else copies_for(len(first.data))
@@ -46,7 +46,7 @@ class SparseWorkload:
             return packed_gemm(
                 self.a,
                 self.weights[copy],
-                token_scales=self.token_scales,
+                a_scales=self.a_scales,
                 out=self.out,
                 workspace=self._workspace,
             )
@@ -60,8 +60,8 @@ class SparseWorkload:
 
     def _weights_and_reference(self) -> tuple[PackedWeights, torch.Tensor]:
         a = self.a.float()[self._rows].double()
-        if self.token_scales is not None:
-            a *= self.token_scales[self._rows]
+        if self.a_scales is not None:
+            a *= self.a_scales[self._rows]
         draw = self._fp8_part if self.case.kind == "fp8" else self._int4_part
         parts = []
         for first in range(0, self.case.channels, _PART_CHANNELS):

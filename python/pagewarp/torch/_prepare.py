@@ -69,7 +69,7 @@ def indexer_logits(given: Arguments) -> Any:
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _schedule_rows(device: torch.device) -> int:
-    return pagewarp.indexer_schedule_rows(device)
+    return pagewarp.indexer_schedule_rows(device=device)
 
 
 def indexer_schedule(given: Arguments) -> Any:
@@ -140,7 +140,7 @@ def scaled_gemm(given: Arguments) -> Any:
 
 
 def packed_gemm(given: Arguments) -> Any:
-    rows = given["activations"]
+    rows = given["a"]
     dtype = rows.dtype if rows.dtype in _HALF_DTYPES else _product_dtype(given)
     return _output(given, "out", rows, (*rows.shape[:1], given["weights"].shape[-2]), dtype)
 

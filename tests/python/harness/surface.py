@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pagewarp
 from pagewarp import _cli
+from pagewarp.bench import _flags
 
 ROOT = Path(__file__).parents[3]
 SNAPSHOTS = ROOT / "tests" / "python" / "data" / "surface"
@@ -115,7 +116,7 @@ def command_lines(parser=None):
         traits += ["required"] * (action.required and action.nargs not in ("?", "*"))
         traits += [f"nargs={action.nargs}"] * bool(action.nargs)
         # FlashInfer's flags get their defaults after parsing.
-        late = _cli.bench._flags._FLAGS.get(action.dest, [None])[0]
+        late = _flags._FLAGS.get(action.dest, [None])[0]
         default = late if action.default == argparse.SUPPRESS else action.default
         traits += [f"default={default!r}"] * (default is not None)
         for name in action.option_strings or [action.dest]:
