@@ -1,6 +1,7 @@
 #include "gemm/choose.h"
 
 #include <algorithm>
+#include <bit>
 #include <optional>
 #include <string>
 
@@ -14,6 +15,13 @@ namespace {
 
 constexpr int kMostStages = 8;
 constexpr i64 kBandBytes = 16 << 20;
+
+/// Rounds up to nine significant bits. Proposals see only such numbers, which are few enough for
+/// `every_choice` to try them all.
+int coarse_tokens(int tokens) {
+  return round_up(tokens,
+                  greater(static_cast<int>(std::bit_floor(static_cast<u32>(tokens))) >> 8, 1));
+}
 
 void apply_tuning(Proposal& proposal) {
   const Tuning tuning;
@@ -71,7 +79,8 @@ int shared_bytes_of(const Shape& shape, const DeviceLimits& limits) {
 
 Choice choose(const Form& form, int tokens, int channels, int depth, int experts,
               const DeviceLimits& limits, std::size_t workspace_bytes) {
-  const Sizes sizes{greater(tokens, 1), greater(channels, 1), depth, experts};
+  tokens = greater(tokens, 1);
+  const Sizes sizes{coarse_tokens(tokens), greater(channels, 1), depth, experts};
   const FormatKernel& kernel = format_of(form.weights).kernel(limits);
   Proposal proposal = kernel.propose(form, sizes, limits);
   Shape& shape = proposal.shape;
@@ -80,17 +89,21 @@ Choice choose(const Form& form, int tokens, int channels, int depth, int experts
   if (shape.stages == 0) shape.stages = stages_that_fit(shape, limits);
 
   const Config config{form, shape};
-  const auto room = static_cast<int>(lesser(workspace_bytes, kMostWorkspaceBytes) /
-                                     split_bytes(sizes.tokens, sizes.channels));
-  const int splits = form.grouped ? 1 : greater(lesser(proposal.splits, room), 1);
+  if (form.grouped || proposal.splits == 1) return {config, 1};
   const int steps = ceil_div(depth, config.step_depth());
-  return {config, ceil_div(steps, ceil_div(steps, splits))};
+  const auto none_empty = [&](int splits) { return ceil_div(steps, ceil_div(steps, splits)); };
+  const int splits = none_empty(proposal.splits);
+  const auto room = static_cast<int>(lesser(workspace_bytes, kMostWorkspaceBytes) /
+                                     split_bytes(tokens, sizes.channels));
+  if (splits <= room) return {config, splits};
+  // Fewer splits than fill several waves might leave the last of them nearly empty.
+  return {config, none_empty(clamp(room, 1, splits_to_fill(form, shape, sizes, limits)))};
 }
 
 std::vector<Choice> every_choice(const Form& form, int channels, int depth, int experts,
                                  const DeviceLimits& limits) {
   std::vector<Choice> choices;
-  for (int tokens = 1; tokens <= kMaxTokens; tokens += 1 + (tokens / 256)) {
+  for (int tokens = 1; tokens <= kMaxTokens; tokens = coarse_tokens(tokens + 1)) {
     const Choice choice =
         choose(form, tokens, channels, depth, experts, limits, kMostWorkspaceBytes);
     const auto known = std::ranges::find(choices, choice.config, &Choice::config);

@@ -1,8 +1,8 @@
 // The shapes of kInt4 and kInt8.
-#include <algorithm>
 #include <array>
 #include <bit>
 
+#include "gemm/choose_fastest.h"
 #include "gemm/kernels/packed_layout.h"
 #include "gemm/packed.h"
 
@@ -14,68 +14,54 @@ int columns_for(const Form& form, const Sizes& sizes, int widest) {
   return static_cast<int>(std::bit_ceil(static_cast<u32>(clamp(tokens, 16, widest))));
 }
 
-constexpr Shape hopper_shape(int warpgroups, int slabs, int columns) {
+constexpr Shape hopper_shape(int warpgroups, int slabs, int columns, int cluster = 1) {
   return {.warpgroups = warpgroups,
           .slabs = slabs,
           .columns = columns,
           .token_rows = false,
           .panels = 2,
-          .cluster = 1,
+          .cluster = cluster,
           .blocks_per_sm = 1};
 }
-
-/// A shape for many tokens, and the nanoseconds that an H100 takes over one of its steps.
-struct Timed {
-  Shape shape;
-  int step_ns;
-};
 
 constexpr std::array kWideShapes{
     Timed{hopper_shape(2, 2, 128), 1310}, Timed{hopper_shape(2, 1, 128), 700},
     Timed{hopper_shape(2, 2, 96), 1130}, Timed{hopper_shape(2, 1, 192), 1020}};
-constexpr std::array kClusterShapes{Timed{hopper_shape(2, 2, 128), 1340},
-                                    Timed{hopper_shape(2, 1, 208), 1090}};
-constexpr int kSplitBytesPerNs = 2000;  ///< Of partial sums, written and read back.
-constexpr int kClusterTokens = 1024;    ///< Past this, sharing the tokens' loads pays.
+constexpr std::array kClusterShapes{Timed{hopper_shape(2, 2, 128, 2), 1340},
+                                    Timed{hopper_shape(2, 1, 208, 2), 1090}};
+constexpr int kClusterTokens = 1024;  ///< Past this, sharing the tokens' loads pays.
 
-i64 estimated_ns(const Timed& timed, const Form& form, const Sizes& sizes,
-                 const DeviceLimits& limits) {
-  const int splits = splits_to_fill(form, timed.shape, sizes, limits);
-  const i64 waves = ceil_div<i64>(sizes.tiles(timed.shape) * splits, limits.sms);
-  const i64 partial_bytes = splits == 1 ? 0 : i64{4} * splits * sizes.tokens * sizes.channels;
-  return (waves * ceil_div(sizes.depth, kRecordDepth * splits) * timed.step_ns) +
-         (partial_bytes / kSplitBytesPerNs);
+/// For up to 64 tokens. Its time is on the line through those of the wide shapes.
+Timed narrow_tile(const Form& form, int columns) {
+  Shape shape = hopper_shape(4, 1, columns);
+  if (columns <= 32 && !form.grouped) {
+    shape.warpgroups = 2;
+    shape.blocks_per_sm = 2;
+    // More loads in flight only queue.
+    if (form.weights == Weights::kInt4 && columns == 16) shape.stages = 5;
+  }
+  return {shape, shape.rows() * (1 + (0.035 * columns))};
 }
 
-Shape wide_shape(const Form& form, const Sizes& sizes, const DeviceLimits& limits) {
-  const auto* best = std::ranges::min_element(kWideShapes, {}, [&](const Timed& timed) {
-    return estimated_ns(timed, form, sizes, limits);
-  });
-  if (best != kWideShapes.begin() || sizes.tokens <= kClusterTokens) return best->shape;
-  const auto& [square, tall] = kClusterShapes;
+const Timed& wide_tile(const Form& form, const Sizes& sizes, const DeviceLimits& limits) {
+  const Timed& best = fastest_tile(form, sizes, limits, kWideShapes);
+  if (&best != kWideShapes.data() || sizes.tokens <= kClusterTokens) return best;
   // Three of the tall tile's stages fit only with 4-bit weights.
-  const bool is_tall =
-      form.weights == Weights::kInt4 &&
-      estimated_ns(tall, form, sizes, limits) < estimated_ns(square, form, sizes, limits);
-  Shape shape = is_tall ? tall.shape : square.shape;
-  shape.cluster = 2;
-  return shape;
+  return form.weights == Weights::kInt4 ? fastest_tile(form, sizes, limits, kClusterShapes)
+                                        : kClusterShapes.front();
 }
 
 }  // namespace
 
 Proposal propose_packed_hopper(const Form& form, const Sizes& sizes, const DeviceLimits& limits) {
   const int columns = columns_for(form, sizes, 128);
-  Shape shape = hopper_shape(4, 1, columns);
-  if (columns == 128) {
-    shape = form.grouped ? hopper_shape(2, 2, columns) : wide_shape(form, sizes, limits);
-  } else if (columns <= 32 && !form.grouped) {
-    shape.warpgroups = 2;
-    shape.blocks_per_sm = 2;
-    // More loads in flight only queue.
-    if (form.weights == Weights::kInt4 && columns == 16) shape.stages = 5;
+  if (columns < 128) return fastest(form, sizes, limits, narrow_tile(form, columns));
+  if (form.grouped) {
+    // A matrix of many waves stands for all, so that both products of a layer get the same tile.
+    const Sizes large{sizes.tokens, 1 << 16, 1 << 12, sizes.experts};
+    return fastest(form, large, limits, kWideShapes.front(), std::array{narrow_tile(form, 64)});
   }
-  return {shape, splits_to_fill(form, shape, sizes, limits)};
+  return fastest(form, sizes, limits, wide_tile(form, sizes, limits), kWideShapes);
 }
 
 Proposal propose_packed_portable(const Form& form, const Sizes& sizes, const DeviceLimits& limits) {

@@ -27,7 +27,10 @@ struct Proposal {
   int splits = 1;  ///< It is cut to what the workspace and the depth allow.
 };
 
-/// The splits of the depth that fill the GPU in one wave, with at least a few steps in each.
+/// Each split has at least a few steps, and the largest workspace holds them all.
+int most_splits(const Form& form, const Sizes& sizes);
+
+/// The splits of the depth that fill the GPU in one wave.
 int splits_to_fill(const Form& form, const Shape& shape, const Sizes& sizes,
                    const DeviceLimits& limits);
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 from harness.gemm import Product
 from harness.targets import every_kernel_set
+from harness.tiles import Tile, each_tile
 
 from pagewarp import _native
 from pagewarp._gemm import gemm_workspace_bytes, scaled_gemm
@@ -49,6 +50,33 @@ def test_the_tiles_that_spread_many_channels_evenly(target, monkeypatch, kind, w
     monkeypatch.setenv("PAGEWARP_TUNE", f"gemm.token_rows=1,gemm.slabs=1,gemm.columns={width}")
     product = Product(kind, 70, width + 40, 144, zeros=zeros_for(kind))
     product.assert_right(product.run(target))
+
+
+def check_split_in_waves(target, request, kind, tile):
+    tokens, channels, partial_bytes = tile.split_in_waves(request)
+    product = Product(kind, tokens, channels, 592, zeros=zeros_for(kind))
+    inputs = {name: target.put(tensor) for name, tensor in product.inputs.items()}
+    out = target.put(torch.full((tokens, channels), torch.nan, dtype=torch.bfloat16))
+    workspace = target.poisoned_bytes(partial_bytes)
+    scaled_gemm(**inputs, out=out, workspace=workspace)
+    product.assert_right(target.get(out))
+    assert touched_bytes(target, workspace) > 0.7 * partial_bytes
+
+
+@pytest.mark.parametrize("kind", ["fp8", "block"])
+@each_tile(
+    *(Tile(slabs, 128, cluster, token_rows=1) for slabs in (2, 1) for cluster in (2, 1)),
+    *(Tile(slabs, 64) for slabs in (1, 2)),
+    *(Tile(1, n, warpgroups=groups, blocks_per_sm=2) for n in (16, 32) for groups in (1, 2)),
+)
+def test_splits_of_several_waves(target, request, kind, tile):
+    check_split_in_waves(target, request, kind, tile)
+
+
+@pytest.mark.parametrize("kind", ["fp8", "int8"])
+@each_tile(*(Tile(1, width, token_rows=1) for width in (160, 192, 224)), Tile(1, 128))
+def test_splits_of_several_waves_in_tiles_of_other_widths(target, request, kind, tile):
+    check_split_in_waves(target, request, kind, tile)
 
 
 @pytest.mark.parametrize("kind", KINDS)

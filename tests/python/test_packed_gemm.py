@@ -6,6 +6,7 @@ import random
 import pytest
 import torch
 from harness.checkpoints import placed, random_layer
+from harness.tiles import Tile, each_tile
 
 from pagewarp._packed import PackedWeights, packed_gemm
 
@@ -161,6 +162,21 @@ def test_every_range_of_tokens(target, bits):
 def test_the_tiles_of_large_products(target, monkeypatch, shape):
     monkeypatch.setenv("PAGEWARP_TUNE", "gemm." + shape.replace(",", ",gemm."))
     check(target, random_layer(264, 328), 200)
+
+
+@each_tile(
+    Tile(1, 192),
+    Tile(1, 128),
+    Tile(2, 128),
+    Tile(2, 96),
+    Tile(2, 128, cluster=2),
+    Tile(1, 208, cluster=2),
+    Tile(1, 64, warpgroups=4),
+    *(Tile(1, columns, blocks_per_sm=2) for columns in (16, 32)),
+)
+def test_splits_of_several_waves(target, request, tile):
+    tokens, channels, partial_bytes = tile.split_in_waves(request)
+    check(target, random_layer(channels, 584), tokens, spare_bytes=partial_bytes)
 
 
 @pytest.mark.only("gpu")

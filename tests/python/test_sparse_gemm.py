@@ -9,6 +9,7 @@ from harness.checkpoints import placed
 from harness.gemm import spread
 from harness.sparse import FP8, sparse_weights, two_of_four
 from harness.targets import every_kernel_set
+from harness.tiles import Tile, each_tile
 
 from pagewarp._packed import packed_gemm
 from pagewarp._sparse import pack_sparse_fp8
@@ -99,6 +100,17 @@ def test_partial_tiles_and_steps(target, kind, tokens):
 @pytest.mark.parametrize("workspace_bytes", [0, 2 * 4 * 5 * 72, 1 << 20])
 def test_a_deep_product_with_any_workspace(target, kind, workspace_bytes):
     check(target, sparse_weights(kind, 72, 1664), 5, workspace_bytes=workspace_bytes)
+
+
+@both_kinds
+@each_tile(
+    *(Tile(slabs, 128, cluster) for slabs in (2, 1) for cluster in (2, 1)),
+    *(Tile(slabs, 64) for slabs in (1, 2)),
+    *(Tile(slabs, n, blocks_per_sm=2 // slabs) for slabs in (1, 2) for n in (16, 32)),
+)
+def test_splits_of_several_waves(target, request, kind, tile):
+    tokens, channels, partial_bytes = tile.split_in_waves(request)
+    check(target, sparse_weights(kind, channels, 848), tokens, workspace_bytes=partial_bytes)
 
 
 @not_simulated

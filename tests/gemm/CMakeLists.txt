@@ -1,0 +1,5 @@
+file(GLOB sources CONFIGURE_DEPENDS *_test.cc)
+add_executable(gemm_tests ${sources})
+target_link_libraries(gemm_tests PRIVATE pagewarp GTest::gtest_main)
+target_include_directories(gemm_tests PRIVATE ..)
+gtest_discover_tests(gemm_tests DISCOVERY_MODE PRE_TEST PROPERTIES TIMEOUT 120)
