@@ -82,7 +82,7 @@ _LADDERS: list[tuple[str, Sequence[int], _Make]] = [
     ("add-norm-width", _across(16384, step=8), lambda n: LayerCase("", "add_rmsnorm", 1024, n)),
     ("gate-width", _across(11007), lambda n: LayerCase("", "silu", 2048, n)),
     ("head-size", [64, 72, 80, 96], lambda n: RopeCase("", 4096, head_dim=n)),
-    # A product's tile changes with its tokens, and its depth is split only if the tiles fit twice.
+    # A product's tile and splits change with its tokens and its waves.
     ("tokens", _across(16, 32, 64, 128, 256, 512), lambda n: GemmCase("fp8", n, 14336, 4096)),
     ("tokens-down", _across(32, 64, 128, 256, 512), lambda n: GemmCase("fp8", n, 4096, 14336)),
     ("channels", _across(8448, 13440, step=128), lambda n: GemmCase("fp8", 128, n, 4096)),
@@ -94,6 +94,7 @@ _LADDERS: list[tuple[str, Sequence[int], _Make]] = [
     # An expert's tile holds 16, 32, 64, 96, 128 or 160 tokens: its mean and two deviations.
     ("tokens", _across(156, 360, 798, 1252, 1716), lambda n: MoeCase("bf16", n)),
     ("tokens", _across(360, 798), lambda n: MoeCase("fp8block", n)),
+    ("tokens", _across(798, 960), lambda n: MoeCase("w4a16", n)),
 ]
 
 _GROWTH = 10
