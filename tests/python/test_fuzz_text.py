@@ -16,6 +16,8 @@ from pagewarp import _cli, _compile, _deepseek_kernels, _precompile, _trace
 from pagewarp._product_kernels import Weights, product_kernels
 from pagewarp.bench import _flags, _replay, _runner
 from pagewarp.bench._report import Measurement
+from pagewarp.bench._sweep import records
+from pagewarp.bench._sweep.report import report
 
 DATA = Path(__file__).parent / "data"
 CALLS = [
@@ -216,3 +218,26 @@ def test_tuning(request):
         return "read"
 
     fuzz(request, attempt, 800)
+
+
+def test_the_names_in_a_sweep_are_safe_to_print(tmp_path):
+    sample, path = json.loads((DATA / "sweep-1.json").read_text()), tmp_path / "sweep.json"
+    sample["shapes"][0]["name"] = "a\ud800\x1bb"
+    path.write_text(json.dumps(sample))
+    assert r"a\ud800\x1bb" in report(records.read("--report", path))
+
+
+def test_sweeps(request, tmp_path):
+    sample, path = json.loads((DATA / "sweep-1.json").read_text()), tmp_path / "sweep.json"
+
+    def attempt(draw):
+        path.write_bytes(saved(draw, mutated_json(draw, [sample])))
+        try:
+            shapes = records.read("--report", path)
+        except ValueError as error:
+            assert_clear(str(error), f"--report {path}")
+            return "refused"
+        assert report(shapes).encode()
+        return "read"
+
+    fuzz(request, attempt, 400)

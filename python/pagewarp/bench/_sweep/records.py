@@ -75,8 +75,8 @@ def appending(path: Path | None) -> Iterator[Callable[[Record], None]]:
 def read(flag: str, path: Path) -> list[Record]:
     text = _text_files.read_text(flag, path, _MAX_MIB)
     try:
-        return _parse(json.loads(text))
-    except (ValueError, RecursionError) as error:
+        return _parse(_text_files.parse_json(text))
+    except ValueError as error:
         raise ValueError(f"{flag} {path} is not the --json of a sweep: {error}") from None
 
 
@@ -84,7 +84,9 @@ def _parse(stored: Any) -> list[Record]:
     if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
         raise ValueError(f'its "format" must be "{_FORMAT}"')
     if stored.get("version") != _VERSION:
-        raise ValueError(f'its "version" is {stored.get("version")!r:.40}; it must be {_VERSION}')
+        raise ValueError(
+            f'its "version" is {_text_files.shown(stored.get("version"))}; it must be {_VERSION}'
+        )
     shapes = stored.get("shapes")
     if not isinstance(shapes, list) or len(shapes) > _MOST_SHAPES:
         raise ValueError(f'its "shapes" must be a list of up to {_MOST_SHAPES}')
@@ -128,4 +130,8 @@ def _checked(place: str, stored: Any, kind: type) -> dict[str, Any]:
     for name in names:
         if not (isinstance(stored, dict) and name in stored and _VALID[name](stored[name])):
             raise ValueError(f'{place} has no valid "{name}"')
-    return {name: stored[name] for name in names}
+    return {name: _printable(stored[name]) for name in names}
+
+
+def _printable(value: object) -> object:
+    return _text_files.one_line(value) if isinstance(value, str) else value
