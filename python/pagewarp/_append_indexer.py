@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pagewarp import _native, _tensors
-from pagewarp._kv_cache import refuse_read_only
 from pagewarp._tensors import Tensor
 
 _OPERATION = "append_indexer"
@@ -46,5 +45,4 @@ def append_indexer(
     try:
         function(*values)
     except Exception as error:
-        refuse_read_only(_OPERATION, {"cache": cache, "status": status})
-        _tensors.call_again(_OPERATION, function, _ARGUMENTS, values, error)
+        _tensors.call_again(_OPERATION, function, _ARGUMENTS, values, error, ("cache",))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pagewarp import _mla_cache, _native, _tensors
-from pagewarp._kv_cache import refuse_read_only
 from pagewarp._mla_cache import MlaCache
 from pagewarp._tensors import Tensor
 
@@ -45,9 +44,8 @@ def append_mla(
     try:
         function(*values)
     except Exception as error:
-        cache_rows, cache_rope, latent_scale, _ = parts
-        outputs = {"cache.rows": cache_rows, "cache.rope": cache_rope, "status": status}
+        written = ["cache.rows", "cache.rope"]
+        _, _, latent_scale, _ = parts
         if getattr(latent_scale, "size", 1) != 1:  # A single scale is only read.
-            outputs["cache.latent_scale"] = latent_scale
-        refuse_read_only(_OPERATION, outputs)
-        _tensors.call_again(_OPERATION, function, _ARGUMENTS, values, error)
+            written.append("cache.latent_scale")
+        _tensors.call_again(_OPERATION, function, _ARGUMENTS, values, error, written)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, overload
 
-from pagewarp import _native, _options, _spec, _tensors
+from pagewarp import _allocate, _native, _options, _spec, _tensors
 from pagewarp._options import Layout, Options
 from pagewarp._spec import Spec
 from pagewarp._tensors import Tensor, TensorT
@@ -133,7 +133,7 @@ class AttentionPlan:
         packed = _spec.pack(operation, place, spec)
         if workspace is None and place.kind == "cuda":
             _, preferred = _native.function("attention_plan_workspace_size")(*packed)
-            workspace = _tensors.new_workspace(operation, preferred, place)
+            workspace = _allocate.workspace(operation, preferred, place)
         make_plan = _native.function("attention_plan")
         *methods, self._value_dim, out_dtype = _tensors.call(
             operation, make_plan, ("workspace",), (*packed, workspace)
@@ -275,7 +275,7 @@ class AttentionPlan:
             `out`, or `(out, lse)` if `return_lse`.
         """
         if out is None:
-            out = _tensors.new_out("attention.run", q, self._value_dim, self._out_dtype)
+            out = _allocate.rows("attention.run", "q", q, self._value_dim, self._out_dtype)
         if return_lse is not False:
             lse = _lse_to_return("attention.run", q, lse, return_lse)
         values: tuple[object, ...] = (q, k, v, out, lse, causal, scale, layout)
@@ -381,7 +381,7 @@ def attention(
     if workspace is None and _tensors.is_torch_gpu_tensor(q):
         measure = _native.function("attention_single_workspace_bytes")
         size_bytes = _options.call(operation, measure, _RUN_ARGUMENTS, (*tensors, *basic), options)
-        workspace = _tensors.new_workspace(
+        workspace = _allocate.workspace(
             operation, size_bytes, _tensors.Device("cuda", q.device.index)
         )
     values = (*tensors, workspace, *basic)
@@ -403,10 +403,10 @@ def _single_out(operation: str, q: Any, v: Any, out: Any, out_dtype: object) -> 
         dtype = "bfloat16" if query_dtype.startswith(("bfloat16", "float8")) else "float16"
     if out is not None:
         return out
-    return _tensors.new_out(operation, q, _tensors.row_size(v), dtype)
+    return _allocate.rows(operation, "q", q, _tensors.row_size(v), dtype)
 
 
 def _lse_to_return(operation: str, q: Tensor, lse: Tensor | None, return_lse: object) -> Any:
     if not _tensors.is_bool(return_lse):
         raise TypeError(f"{operation}: return_lse is {return_lse!r}; it must be a bool")
-    return _tensors.new_lse(operation, q) if return_lse and lse is None else lse
+    return _allocate.lse(operation, "q", q) if return_lse and lse is None else lse

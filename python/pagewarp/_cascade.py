@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, overload
 
-from pagewarp import _native, _options, _spec, _tensors
+from pagewarp import _allocate, _native, _options, _spec, _tensors
 from pagewarp._attention import (
     _RUN_ARGUMENTS,
     BlockTable,
@@ -67,7 +67,7 @@ class CascadePlan:
         packed = (*_spec.pack(operation, place, spec), levels)
         if workspace is None and place.kind == "cuda":
             _, preferred = _native.function("cascade_plan_workspace_size")(*packed)
-            workspace = _tensors.new_workspace(operation, preferred, place)
+            workspace = _allocate.workspace(operation, preferred, place)
         self._schedule, self._run, self._take_status, self._value_dim, out_dtype = _tensors.call(
             operation, _native.function("cascade_plan"), ("workspace",), (*packed, workspace)
         )
@@ -161,7 +161,7 @@ class CascadePlan:
         """
         operation = "cascade.run"
         if out is None:
-            out = _tensors.new_out(operation, q, self._value_dim, self._out_dtype)
+            out = _allocate.rows(operation, "q", q, self._value_dim, self._out_dtype)
         if return_lse is not False:
             lse = _lse_to_return(operation, q, lse, return_lse)
         values = (q, k, v, out, lse, causal, scale, layout)

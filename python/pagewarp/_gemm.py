@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
-from pagewarp import _native, _tensors
+from pagewarp import _allocate, _native, _tensors
 from pagewarp._tensors import Tensor
 
 _OPERATION = "scaled_gemm"
@@ -80,36 +79,24 @@ def multiply(
     a = tensors[0]
     can_allocate = workspace is None and hasattr(a, "new_empty")
     arguments = (can_allocate, vllm_layout, *tensors, workspace, fast_sums)
-    if wanted_bytes := _tensors.call(_OPERATION, function, _NAMES, arguments):
+    try:
+        wanted_bytes = function(*arguments)
+    except Exception as error:
+        wanted_bytes = _tensors.call_again(_OPERATION, function, _NAMES, arguments, error)
+    if wanted_bytes:
         arguments = (False, vllm_layout, *tensors, a.new_empty(wanted_bytes), fast_sums)
         _tensors.call(_OPERATION, function, _NAMES, arguments)
 
 
 def _new_out(a: Any, weights: Any, dtype: object) -> Any:
-    is_torch = hasattr(a, "new_empty")
-    if not is_torch and _tensors.dtype_of(a) is None:
-        raise TypeError(
-            f"{_OPERATION}: out is None, and a is of type {type(a).__name__}; "
-            "out is only allocated for PyTorch and NumPy tensors"
-        )
     name = "bfloat16" if dtype is None else _tensors.dtype_name(_OPERATION, dtype, "out_dtype")
     if name not in _OUT_DTYPES:
         raise TypeError(
             f"{_OPERATION}: out_dtype, or else the type of bias, is {name}; "
             "it must be float16 or bfloat16"
         )
-    shape = _rows_of(a), _rows_of(weights)
-    if is_torch:
-        return a.new_empty(*shape, dtype=getattr(sys.modules["torch"], name))
-    if name == "bfloat16" and "ml_dtypes" not in sys.modules:
-        raise TypeError(f"{_OPERATION}: out_dtype is {name}; for NumPy, import ml_dtypes first")
-    return sys.modules["numpy"].empty(shape, name)
-
-
-def _rows_of(matrix: Any) -> int:
-    """0 for what is no matrix, which the native library then refuses."""
-    shape: tuple[int, ...] = getattr(matrix, "shape", ())
-    return int(shape[0]) if len(shape) == 2 else 0
+    shape = _tensors.row_count(a), _tensors.row_count(weights)
+    return _allocate.empty(_OPERATION, "a", a, shape, name)
 
 
 def _require_dtype(out: Any, dtype: object) -> None:

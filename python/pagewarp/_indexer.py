@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import operator
-import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
-from pagewarp import _native, _tensors
+from pagewarp import _allocate, _native, _tensors
 from pagewarp._attention import WorkspaceSize
 from pagewarp._tensors import Tensor, TensorT
 
@@ -115,7 +113,7 @@ def indexer_schedule(lengths: TensorT, *, out: TensorT | None = None) -> TensorT
     operation = "indexer_schedule"
     if out is None:
         rows = indexer_schedule_rows(device=_device_of(lengths))
-        out = _empty(operation, "lengths", lengths, (rows, 2), "int32")
+        out = _allocate.empty(operation, "lengths", lengths, (rows, 2), "int32")
     _tensors.call(operation, _native.function(operation), ("lengths", "out"), (lengths, out))
     return out
 
@@ -170,10 +168,10 @@ def indexer_select(
     if out is None or workspace is None:
         rows, columns = call.extent()
         if out is None:
-            out = call.empty((rows, _count(call.operation, "k", k, 1)), "int32")
+            out = call.empty((rows, call.size("k", k, 1)), "int32")
         if workspace is None:
             if max_keys is not None and isinstance(keys, PagedIndexerKeys):
-                columns = min(columns, _count(call.operation, "max_keys", max_keys, 1))
+                columns = min(columns, call.size("max_keys", max_keys, 1))
             size = indexer_select_workspace_size(rows, columns, device=_device_of(weights))
             workspace = call.empty((size.preferred,), "uint8", "workspace")
     names = ("k", "out", "max_keys", "ties", "status", "workspace")
@@ -202,19 +200,17 @@ class _Call:
         rows, columns = _tensors.call(self.operation, function, self._names, values)
         return rows, columns
 
+    def size(self, name: str, value: object, least: int) -> int:
+        return _allocate.checked_size(self.operation, name, value, least, _MAX_KEYS)
+
     def empty(self, shape: tuple[int, ...], dtype: str, output: str = "out") -> Any:
-        return _empty(self.operation, "weights", self._weights, shape, dtype, output)
+        return _allocate.empty(self.operation, "weights", self._weights, shape, dtype, output)
 
     def run(self, names: Sequence[str], values: Sequence[Any]) -> None:
         function, every_value = _native.function(self.operation), (*self._values, *values)
         try:
             function(*every_value)
         except Exception as error:
-            # The second attempt would pass a read-only NumPy array on, as it does for an input.
-            flags = getattr(values[names.index("status")], "flags", None)
-            if not getattr(flags, "writeable", True):
-                message = f"{self.operation}: status is read-only; it must be writable"
-                raise ValueError(message) from None
             every_name = (*self._names, *names)
             _tensors.call_again(self.operation, function, every_name, every_value, error)
 
@@ -222,7 +218,7 @@ class _Call:
 def _new_logits(call: _Call, max_keys: object, out_dtype: object) -> Any:
     rows, columns = call.extent()
     if max_keys is not None:
-        columns = _count(call.operation, "max_keys", max_keys, 0)
+        columns = call.size("max_keys", max_keys, 0)
     dtype = "float32" if out_dtype is None else out_dtype
     name = _tensors.dtype_name(call.operation, dtype, "out_dtype")
     if name not in _LOGIT_DTYPES:
@@ -232,29 +228,5 @@ def _new_logits(call: _Call, max_keys: object, out_dtype: object) -> Any:
     return call.empty((rows, columns), name)
 
 
-def _count(operation: str, name: str, value: Any, least: int) -> int:
-    if _tensors.is_bool(value) or not hasattr(value, "__index__"):
-        raise TypeError(f"{operation}: {name} is of type {type(value).__name__}; it must be an int")
-    if not least <= operator.index(value) <= _MAX_KEYS:
-        raise ValueError(f"{operation}: {name} is {value}; it must be from {least} to {_MAX_KEYS}")
-    return operator.index(value)
-
-
 def _device_of(tensor: Any) -> str:
     return str(tensor.device) if _tensors.is_torch_gpu_tensor(tensor) else "cpu"
-
-
-def _empty(
-    operation: str, name: str, like: Any, shape: tuple[int, ...], dtype: str, output: str = "out"
-) -> Any:
-    """An uninitialised tensor of the kind and device of the argument `name`."""
-    if _tensors.dtype_of(like) is None:
-        raise TypeError(
-            f"{operation}: {output} is None, and {name} is of type {type(like).__name__}; "
-            f"{output} is only allocated for PyTorch and NumPy tensors"
-        )
-    if hasattr(like, "new_empty"):
-        return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
-    if dtype == "bfloat16" and "ml_dtypes" not in sys.modules:
-        raise TypeError(f"{operation}: out_dtype is {dtype}; for NumPy, import ml_dtypes first")
-    return sys.modules["numpy"].empty(shape, dtype)

@@ -56,14 +56,11 @@ def append_kv(
     try:
         function(*values)
     except Exception as error:
-        refuse_read_only(_OPERATION, {"k_cache": k_cache, "v_cache": v_cache, "status": status})
-        if _tensors.is_bool(compute_scales) and compute_scales:
-            refuse_read_only(_OPERATION, {"k_scale": k_scale, "v_scale": v_scale})
-        _tensors.call_again(_OPERATION, function, _ARGUMENTS, values, error)
+        written = written_parts(compute_scales)
+        _tensors.call_again(_OPERATION, function, _ARGUMENTS, values, error, written)
 
 
-def refuse_read_only(operation: str, outputs: dict[str, object]) -> None:
-    """The second attempt would pass a read-only NumPy array on, as it does for an input."""
-    for name, value in outputs.items():
-        if not getattr(getattr(value, "flags", None), "writeable", True):
-            raise ValueError(f"{operation}: {name} is read-only; it must be writable") from None
+def written_parts(compute_scales: object) -> tuple[str, ...]:
+    """The names of a cache's tensors that an append writes."""
+    computes = _tensors.is_bool(compute_scales) and compute_scales
+    return ("k_cache", "v_cache", *(("k_scale", "v_scale") if computes else ()))

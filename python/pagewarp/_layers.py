@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from pagewarp import _native, _tensors
-from pagewarp._kv_cache import refuse_read_only
+from pagewarp import _allocate, _native, _tensors
 from pagewarp._tensors import Tensor
 
 _OUTPUT = ("out", "scale", "scales", "power_of_two_scales")
 _NORM = ("x", "residual", "weight", "bias", "kind", "eps", "weight_offset", *_OUTPUT)
+_WRITTEN = ("residual", "scales")
 
 
 def norm(
@@ -50,15 +50,14 @@ def norm(
         TypeError: An argument has a wrong type.
     """
     if out is None:
-        out = new_rows("norm", "x", x)
+        out = _allocate.rows("norm", "x", x)
     function = _native.function("norm")
     output = (out, scale, scales, power_of_two_scales)
     values = (x, residual, weight, bias, kind, eps, weight_offset, *output)
     try:
         function(*values)
     except Exception as error:
-        refuse_read_only("norm", {"residual": residual, "scales": scales})
-        _tensors.call_again("norm", function, _NORM, values, error)
+        _tensors.call_again("norm", function, _NORM, values, error, _WRITTEN)
     return out
 
 
@@ -91,14 +90,15 @@ def gated_activation(
     """
     operation = "gated_activation"
     if out is None:
-        out = new_rows(operation, "x", x, halved=True)
+        out = _allocate.rows(operation, "x", x, _tensors.row_size(x) // 2)
     function = _native.function(operation)
     values = (x, activation, out, scale, scales, power_of_two_scales)
     try:
         function(*values)
     except Exception as error:
-        refuse_read_only(operation, {"scales": scales})
-        _tensors.call_again(operation, function, ("x", "activation", *_OUTPUT), values, error)
+        _tensors.call_again(
+            operation, function, ("x", "activation", *_OUTPUT), values, error, _WRITTEN
+        )
     return out
 
 
@@ -136,18 +136,5 @@ def quantize(
     try:
         function(*values)
     except Exception as error:
-        refuse_read_only("quantize", {"scales": scales})
-        _tensors.call_again("quantize", function, ("x", *_OUTPUT), values, error)
+        _tensors.call_again("quantize", function, ("x", *_OUTPUT), values, error, _WRITTEN)
     return out
-
-
-def new_rows(operation: str, name: str, rows: Any, halved: bool = False) -> Any:
-    """An uninitialised contiguous tensor like `rows`, or half as wide."""
-    dtype = _tensors.dtype_of(rows)
-    if dtype is None:
-        raise TypeError(
-            f"{operation}: {name} is of type {type(rows).__name__}, and its output is None; "
-            "outputs are only allocated for PyTorch and NumPy tensors"
-        )
-    width = rows.shape[-1] if rows.ndim else 0
-    return _tensors.new_out(operation, rows, width // 2 if halved else width, dtype)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from pagewarp import _native, _tensors
+from pagewarp import _allocate, _native, _tensors
 from pagewarp._tensors import Tensor, TensorT
 
 _OPERATION = "merge_states"
@@ -41,11 +41,9 @@ def merge_states(
     """
     count = _count_states(outs, lses)
     if out is None:
-        first = _model_for("out", outs[0])
-        dtype = str(_tensors.dtype_of(first))
-        out = _tensors.new_out(_OPERATION, first, _tensors.row_size(first), dtype)
+        out = _allocate.rows(_OPERATION, "outs[0]", outs[0])
     if lse is None:
-        lse = _tensors.new_lse(_OPERATION, _model_for("lse", outs[0]))
+        lse = _allocate.lse(_OPERATION, "outs[0]", outs[0])
     function = _native.function("merge_states")
     values = (count, *outs, *lses, out, lse, lse_base2)
     try:
@@ -70,12 +68,3 @@ def _count_states(outs: Any, lses: Any) -> int:
             "they must have one length, from 2 to 8"
         )
     return len(outs)
-
-
-def _model_for(output: str, first: Any) -> Any:
-    if _tensors.dtype_of(first) is None:
-        raise TypeError(
-            f"{_OPERATION}: {output} is None, and outs[0] is of type {type(first).__name__}; "
-            f"{output} is only allocated for PyTorch and NumPy tensors"
-        )
-    return first

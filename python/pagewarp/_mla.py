@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING, Any, Literal, TypedDict, overload
 
-from pagewarp import _mla_cache, _native, _tensors
+from pagewarp import _allocate, _mla_cache, _native, _tensors
 from pagewarp._attention import BlockTable, PageLists, Status, WorkspaceSize, _lse_to_return
 from pagewarp._mla_cache import MlaCache
 from pagewarp._tensors import Tensor, TensorT
@@ -110,7 +110,7 @@ class MlaPlan:
         spec = (_native.device(*place), self._dtype, *sizes)
         if workspace is None and place.kind == "cuda":
             _, preferred = _native.function("mla_plan_workspace_size")(*spec)
-            workspace = _tensors.new_workspace(operation, preferred, place)
+            workspace = _allocate.workspace(operation, preferred, place)
         page_lists, block_table, self._run, self._take_status = _tensors.call(
             operation, _native.function("mla_plan"), ("workspace",), (*spec, workspace)
         )
@@ -220,7 +220,7 @@ class MlaPlan:
             `out`, or `(out, lse)` if `return_lse`.
         """
         if out is None:
-            out = _tensors.new_out("mla.run", q, _LATENT_DIM, self._dtype)
+            out = _allocate.rows("mla.run", "q", q, _LATENT_DIM, self._dtype)
         if return_lse is not False:
             lse = _lse_to_return("mla.run", q, lse, return_lse)
         parts = _mla_cache.unpack(cache)
@@ -322,7 +322,7 @@ def sparse_mla(
     operation = "sparse_mla"
     if out is None:
         dtype = "bfloat16" if _tensors.dtype_of(q) == "bfloat16" else "float16"
-        out = _tensors.new_out(operation, q, _LATENT_DIM, dtype)
+        out = _allocate.rows(operation, "q", q, _LATENT_DIM, dtype)
     if return_lse is not False:
         lse = _lse_to_return(operation, q, lse, return_lse)
     if workspace is None:
@@ -335,8 +335,6 @@ def sparse_mla(
     try:
         function(*values)
     except Exception as error:
-        if not getattr(getattr(status, "flags", None), "writeable", True):
-            raise ValueError(f"{operation}: status is read-only; it must be writable") from None
         _tensors.call_again(operation, function, _SPARSE_ARGUMENTS, values, error)
     return (out, lse) if return_lse else out
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any, Literal
 
-from pagewarp import _native, _tensors
+from pagewarp import _allocate, _native, _tensors
 from pagewarp._packed import PackedWeights
 from pagewarp._tensors import Tensor
 
@@ -14,6 +13,7 @@ _ROUTING = (
     *("logits", "bias", "ids", "weights", "scoring", "renormalize", "scale", "groups"),
     *("kept_groups", "token_expert_indices"),
 )
+_ROUTED = ("ids", "weights", "token_expert_indices")
 _LAYER = (
     *("gate_up", "gate_up", "gate_up_scales", "down", "down", "down_scales", "activation"),
     *("x", "ids", "weights", "expert_map", "out", "workspace", "status"),
@@ -67,7 +67,8 @@ def route_tokens(
 
 def route(picks: int, *arguments: object) -> None:
     """The native call, whose last argument is vLLM's `token_expert_indices` or None."""
-    _tensors.call("route_tokens", _native.function("route_tokens"), _ROUTING, (picks, *arguments))
+    function = _native.function("route_tokens")
+    _tensors.call("route_tokens", function, _ROUTING, (picks, *arguments), _ROUTED)
 
 
 def expert_layer(
@@ -116,7 +117,7 @@ def expert_layer(
     """
     operation = "expert_layer"
     if out is None:
-        out = _new_like(operation, "out", x, getattr(x, "shape", ()), _tensors.dtype_of(x))
+        out = _allocate.rows(operation, "x", x)
     function = _native.function(operation)
     arguments = (
         *_stored("gate_up", gate_up, gate_up_scales),
@@ -125,7 +126,7 @@ def expert_layer(
     )
     if workspace is None:
         size = _tensors.call(operation, function, _LAYER, (True, *arguments, None, status))
-        workspace = _new_like(operation, "workspace", x, (size,), "uint8")
+        workspace = _allocate.empty(operation, "x", x, (size,), "uint8", "workspace")
     _tensors.call(operation, function, _LAYER, (False, *arguments, workspace, status))
     return out
 
@@ -151,15 +152,4 @@ def _new_picks(name: str, logits: Any, picks: Any, dtype: str) -> Any:
     """Bad arguments give an empty tensor, and the native library then refuses them."""
     columns = picks if hasattr(picks, "__index__") and 1 <= picks <= _MOST_PICKS else 0
     rows = getattr(logits, "shape", ())[:1]
-    return _new_like("route_tokens", name, logits, (*rows, columns), dtype)
-
-
-def _new_like(operation: str, name: str, like: Any, shape: Any, dtype: str | None) -> Any:
-    if dtype is None or _tensors.dtype_of(like) is None:
-        raise TypeError(
-            f"{operation}: {name} is None, and the input is of type {type(like).__name__}; "
-            f"{name} is only allocated for PyTorch and NumPy tensors"
-        )
-    if hasattr(like, "new_empty"):
-        return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
-    return sys.modules["numpy"].empty(shape, dtype)
+    return _allocate.empty("route_tokens", "logits", logits, (*rows, columns), dtype, name)

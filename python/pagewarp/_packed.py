@@ -7,7 +7,7 @@ import importlib
 import sys
 from typing import Any, Literal
 
-from pagewarp import _native, _tensors
+from pagewarp import _allocate, _native, _tensors
 from pagewarp._tensors import Tensor
 
 _HEADER_BYTES = 128
@@ -214,13 +214,10 @@ def _new_like(tensor: Any, shape: tuple[int, ...], dtype: str) -> Any:
 def _new_out(a: Any, weights: PackedWeights, bias: Any) -> Any:
     given = _tensors.dtype_of(a)
     if given is None:
-        raise TypeError(
-            f"packed_gemm: out is None, and a is of type {type(a).__name__}; "
-            "out is only allocated for PyTorch and NumPy tensors"
-        )
+        raise _allocate.refusal("packed_gemm", "a", a)
     if given != weights.dtype:
         raise TypeError(f"packed_gemm: a has dtype {given}; it must be {weights.dtype}")
     if given not in _HALF_DTYPES:
         given = "float16" if _tensors.dtype_of(bias) == "float16" else "bfloat16"
-    tokens = a.shape[0] if a.ndim == 2 else 0
-    return _new_like(a, (tokens, weights.shape[-2]), given)
+    shape = _tensors.row_count(a), weights.shape[-2]
+    return _allocate.empty("packed_gemm", "a", a, shape, given)

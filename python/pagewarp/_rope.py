@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from pagewarp import _native, _tensors
-from pagewarp._kv_cache import refuse_read_only
-from pagewarp._layers import new_rows
+from pagewarp import _allocate, _native, _tensors
+from pagewarp._kv_cache import written_parts
 from pagewarp._options import Layout, Rope
 from pagewarp._tensors import Tensor
 
@@ -92,9 +91,9 @@ def apply_rope(
         TypeError: An argument has a wrong type.
     """
     if q_out is None:
-        q_out = new_rows(_OPERATION, "q", q)
+        q_out = _allocate.rows(_OPERATION, "q", q, output="q_out")
     if k_out is None and k is not None and cache is None:
-        k_out = new_rows(_OPERATION, "k", k)
+        k_out = _allocate.rows(_OPERATION, "k", k, output="k_out")
     if not (rope is None or isinstance(rope, Rope)):
         raise _wrong_kind("rope", rope, Rope)
     if not (ramp is None or isinstance(ramp, RopeRamp)):
@@ -112,12 +111,10 @@ def apply_rope(
     try:
         function(*values)
     except Exception as error:
-        refuse_read_only(_OPERATION, {"q_out": q_out, "k_out": k_out, "status": status})
-        if cache is not None:
-            _refuse_read_only_cache(cache)
+        written = ("q_out", "k_out", *(written_parts(cache.compute_scales) if cache else ()))
         last = cache._fields if cache else ()
         names = (*_NAMES, *["rope or ramp"] * (len(values) - len(_NAMES) - len(last)), *last)
-        _tensors.call_again(_OPERATION, function, names, values, error)
+        _tensors.call_again(_OPERATION, function, names, values, error, written)
     return q_out, k_out
 
 
@@ -126,9 +123,3 @@ def _wrong_kind(name: str, value: object, kind: type) -> TypeError:
         f"{_OPERATION}: {name} is of type {type(value).__name__}; "
         f"it must be a {kind.__name__} or None"
     )
-
-
-def _refuse_read_only_cache(cache: RopeCache) -> None:
-    refuse_read_only(_OPERATION, {"k_cache": cache.k_cache, "v_cache": cache.v_cache})
-    if _tensors.is_bool(cache.compute_scales) and cache.compute_scales:
-        refuse_read_only(_OPERATION, {"k_scale": cache.k_scale, "v_scale": cache.v_scale})

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
-from pagewarp import _native, _tensors
+from pagewarp import _allocate, _native, _tensors
 from pagewarp._tensors import Tensor, TensorT
 
 if TYPE_CHECKING:
@@ -99,7 +99,7 @@ def sample(
     """
     if out is None:
         draws = getattr(scores if rows is None else rows, "shape", ())[:1]
-        out = _empty("sample", scores, draws, "int32")
+        out = _allocate.empty("sample", "scores", scores, draws, "int32")
     if workspace is None:
         workspace = _new_workspace(scores)
     tensors = (scores, kind, rows, out, log_probs, valid, workspace)
@@ -135,8 +135,7 @@ def filter_scores(
         `out`.
     """
     if out is None:
-        dtype = _tensors.dtype_of(scores)
-        out = _empty("filter_scores", scores, getattr(scores, "shape", ()), dtype)
+        out = _allocate.rows("filter_scores", "scores", scores)
     if workspace is None:
         workspace = _new_workspace(scores)
     tensors = (scores, kind, out, out_kind, valid, workspace)
@@ -173,7 +172,8 @@ def verify_drafts(
         `out`: the drafts before the first refusal, one new token, then -1s.
     """
     if out is None:
-        out = _empty("verify_drafts", target_probs, getattr(target_probs, "shape", ())[:2], "int32")
+        shape = getattr(target_probs, "shape", ())[:2]
+        out = _allocate.empty("verify_drafts", "target_probs", target_probs, shape, "int32")
     if workspace is None:
         workspace = _new_workspace(target_probs)
     tensors = (draft_probs, draft_tokens, target_probs, out, emitted, accepted, valid, workspace)
@@ -188,22 +188,8 @@ def _call(operation: str, arguments: Sequence[Any]) -> None:
         function(*arguments)
     except Exception as error:
         named = dict(zip(_NAMES[operation], arguments, strict=True))
-        # A second call would take a read-only NumPy array for an input, and write to it.
-        for name in _OUTPUTS | {"offset"} if named.get("advance") else _OUTPUTS:
-            if not getattr(getattr(named.get(name), "flags", None), "writeable", True):
-                raise ValueError(f"{operation}: {name} is read-only; it must be writable") from None
-        _tensors.call_again(operation, function, _NAMES[operation], arguments, error)
-
-
-def _empty(operation: str, like: Any, shape: Sequence[int], dtype: Any) -> Any:
-    if _tensors.dtype_of(like) is None:
-        raise TypeError(
-            f"{operation}: out is None, and the input is of type {type(like).__name__}; "
-            "out is only allocated for PyTorch and NumPy tensors"
-        )
-    if hasattr(like, "new_empty"):
-        return like.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype))
-    return sys.modules["numpy"].empty(shape, dtype)
+        written = _OUTPUTS | {"offset"} if named.get("advance") else _OUTPUTS
+        _tensors.call_again(operation, function, _NAMES[operation], arguments, error, written)
 
 
 @functools.lru_cache(maxsize=256)

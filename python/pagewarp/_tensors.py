@@ -1,4 +1,4 @@
-"""What the FFI does not do for tensors: allocate them, name their types, and take every kind.
+"""What the FFI does not do for tensors: name their types and devices, and take every kind.
 
 PyTorch and NumPy are looked up in `sys.modules`: a caller who holds their tensors imported them.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from pagewarp import _native
@@ -22,8 +22,8 @@ class Tensor(Protocol):
 TensorT = TypeVar("TensorT", bound=Tensor)
 
 _DLPACK_CUDA = 2
-_ML_DTYPES = frozenset({"bfloat16", "float8_e4m3fn", "float8_e5m2"})
-_OUTPUTS = frozenset({"out", "lse", "workspace"})
+ML_DTYPES = frozenset({"bfloat16", "float8_e4m3fn", "float8_e5m2"})
+_ALWAYS_WRITTEN = frozenset({"out", "lse", "status", "workspace"})
 
 
 class Device(NamedTuple):
@@ -66,6 +66,12 @@ def row_size(tensor: Any) -> int:
     return int(shape[-1]) if shape else 0
 
 
+def row_count(matrix: Any) -> int:
+    """0 for what is no matrix, which the native library then refuses."""
+    shape: tuple[int, ...] = getattr(matrix, "shape", ())
+    return shape[0] if len(shape) == 2 else 0
+
+
 def parse_device(operation: str, device: object, workspace: object = None) -> Device:
     """Reads "cpu", "cuda", "cuda:1" or a `torch.device`."""
     rule = "it must be 'cpu', 'cuda', 'cuda:N' or such a torch.device"
@@ -96,67 +102,18 @@ def is_torch_gpu_tensor(value: Any) -> bool:
     return _is_instance(value, "torch", "Tensor") and value.is_cuda
 
 
-def new_workspace(operation: str, size_bytes: int, device: Device) -> Tensor:
-    """GPU memory from PyTorch's allocator, which knows about streams and graph capture."""
-    try:
-        import torch  # noqa: PLC0415
-    except ImportError:
-        pass
-    else:
-        if torch.cuda.is_available():
-            return torch.empty(size_bytes, dtype=torch.uint8, device=torch.device(*device))
-    raise ValueError(
-        f"{operation}: workspace is None, and PyTorch is missing or cannot use the GPU; "
-        f"pass {size_bytes} bytes on cuda:{device.ordinal}"
-    )
-
-
-def new_out(operation: str, q: Any, value_dim: int, dtype: str) -> Any:
-    """An uninitialised contiguous tensor with one row of `value_dim` for each row of `q`."""
-    if _is_instance(q, "torch", "Tensor"):
-        torch = sys.modules["torch"]
-        _require_dense(operation, q)
-        shape, kind = q.shape, getattr(torch, dtype)
-        if shape and shape[-1] == value_dim:  # A microsecond faster than passing a shape.
-            return torch.empty_like(q, dtype=kind, memory_format=torch.contiguous_format)
-        return q.new_empty(*shape[:-1], value_dim, dtype=kind)
-    numpy = _numpy_for(operation, q, "out")
-    if dtype in _ML_DTYPES and "ml_dtypes" not in sys.modules:
-        raise TypeError(f"{operation}: out_dtype is {dtype}; for NumPy, import ml_dtypes first")
-    return numpy.empty((*q.shape[:-1], value_dim), dtype)
-
-
-def new_lse(operation: str, q: Any) -> Any:
-    """An uninitialised float32 tensor with one element for each row of `q`."""
-    if _is_instance(q, "torch", "Tensor"):
-        return q.new_empty(q.shape[:2], dtype=sys.modules["torch"].float32)
-    return _numpy_for(operation, q, "lse").empty(q.shape[:2], "float32")
-
-
-def _require_dense(operation: str, q: Any) -> None:
-    if q.layout is not sys.modules["torch"].strided:
-        raise TypeError(f"{operation}: q has layout {q.layout}; it must be a dense tensor")
-
-
-def _numpy_for(operation: str, q: object, output: str) -> Any:
-    if _is_instance(q, "numpy", "ndarray"):
-        return sys.modules["numpy"]
-    if not hasattr(q, "__dlpack__"):
-        raise TypeError(f"{operation}: q is of type {type(q).__name__}; it must be a tensor")
-    raise TypeError(
-        f"{operation}: {output} is None, and q is of type {type(q).__name__}; "
-        f"pass {output}, which is only allocated for PyTorch and NumPy"
-    )
-
-
 def call(
-    operation: str, function: _native.Function, names: Sequence[str], values: Sequence[object]
+    operation: str,
+    function: _native.Function,
+    names: Sequence[str],
+    values: Sequence[object],
+    written: Collection[str] = (),
 ) -> Any:
     """Calls a native function whose last arguments have these names."""
     try:
         return function(*values)
     except Exception as error:
-        return call_again(operation, function, names, values, error)
+        return call_again(operation, function, names, values, error, written)
 
 
 def call_again(
@@ -165,14 +122,21 @@ def call_again(
     names: Sequence[str],
     values: Sequence[object],
     error: Exception,
+    written: Collection[str] = (),
 ) -> Any:
     """Repeats a failed call with the arguments that the FFI cannot take converted.
 
     If there are none, the failure was the library's own, and `error` is raised. Looking only
     after a failure keeps every test of a type out of the calls that matter for speed.
+
+    A read-only NumPy array always fails the first call, and is passed on only as an input.
+    `written` names the outputs that are not in `_ALWAYS_WRITTEN`.
     """
     first = len(values) - len(names)
     named = values[first:]
+    for name, value in zip(names, named, strict=True):
+        if (name in _ALWAYS_WRITTEN or name in written) and _is_read_only(value):
+            raise ValueError(f"{operation}: {name} is read-only; it must be writable") from None
     converted = [_convert(operation, name, value) for name, value in zip(names, named, strict=True)]
     if all(new is old for new, old in zip(converted, named, strict=True)):
         raise error
@@ -180,6 +144,10 @@ def call_again(
         return function(*values[:first], *converted)
     except Exception as second_error:
         raise second_error from None
+
+
+def _is_read_only(value: Any) -> bool:
+    return _is_instance(value, "numpy", "ndarray") and not value.flags.writeable
 
 
 def _convert(operation: str, name: str, value: Any) -> object:
@@ -190,10 +158,8 @@ def _convert(operation: str, name: str, value: Any) -> object:
     if not hasattr(value, "__dlpack__"):
         return value
     is_array = _is_instance(value, "numpy", "ndarray")
-    if is_array and name in _OUTPUTS and not value.flags.writeable:
-        raise ValueError(f"{operation}: {name} is read-only; it must be writable") from None
     try:
-        if is_array and (value.dtype.name in _ML_DTYPES or not value.flags.writeable):
+        if is_array and (value.dtype.name in ML_DTYPES or not value.flags.writeable):
             return _import_array(value)
         tvm_ffi.from_dlpack(value)
     except Exception as error:
@@ -217,7 +183,7 @@ def _import_array(array: Any) -> object:
     import tvm_ffi  # noqa: PLC0415
 
     numpy = sys.modules["numpy"]
-    if array.dtype.name not in _ML_DTYPES:
+    if array.dtype.name not in ML_DTYPES:
         return numpy.asarray(_Writable(array))
     bits = tvm_ffi.from_dlpack(numpy.asarray(_Writable(array.view(f"u{array.itemsize}"))))
     return _native.function("view_as")(bits, array.dtype.name)

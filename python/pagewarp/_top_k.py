@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import operator
-import sys
-from typing import Any, Literal
+from typing import Literal
 
-from pagewarp import _native, _tensors
+from pagewarp import _allocate, _native, _tensors
 from pagewarp._tensors import Tensor, TensorT
 
 _OPERATION = "top_k"
@@ -66,7 +64,8 @@ def top_k(
         TypeError: An argument has a wrong type.
     """
     if out is None:
-        out = _new_indices(scores, k)
+        shape = (_tensors.row_count(scores), _allocate.checked_size(_OPERATION, "k", k, 1, _MAX_K))
+        out = _allocate.empty(_OPERATION, "scores", scores, shape, "int32")
     function = _native.function("top_k")
     table = (page_table, page_size, table_rows, table_starts)
     arguments = (
@@ -85,29 +84,7 @@ def top_k(
     try:
         function(*arguments)
     except Exception as error:
-        _require_writable(values=values, raw_indices=raw_indices, status=status)
-        _tensors.call_again(_OPERATION, function, _NAMES, arguments, error)
-    return out
-
-
-def _new_indices(scores: Any, k: Any) -> Any:
-    if _tensors.dtype_of(scores) is None:
-        raise TypeError(
-            f"{_OPERATION}: out is None, and scores is of type {type(scores).__name__}; "
-            "out is only allocated for PyTorch and NumPy tensors"
+        _tensors.call_again(
+            _OPERATION, function, _NAMES, arguments, error, ("values", "raw_indices")
         )
-    if _tensors.is_bool(k) or not hasattr(k, "__index__"):
-        raise TypeError(f"{_OPERATION}: k is of type {type(k).__name__}; it must be an int")
-    if not 1 <= operator.index(k) <= _MAX_K:
-        raise ValueError(f"{_OPERATION}: k is {k}; it must be from 1 to {_MAX_K}")
-    shape = (scores.shape[0] if scores.ndim == 2 else 0, k)
-    if hasattr(scores, "new_empty"):
-        return scores.new_empty(shape, dtype=sys.modules["torch"].int32)
-    return sys.modules["numpy"].empty(shape, "int32")
-
-
-def _require_writable(**outputs: Any) -> None:
-    """A second call would take a read-only NumPy array for an input, and write to it."""
-    for name, output in outputs.items():
-        if not getattr(getattr(output, "flags", None), "writeable", True):
-            raise ValueError(f"{_OPERATION}: {name} is read-only; it must be writable") from None
+    return out

@@ -57,7 +57,7 @@ WRONG_VALUES = [
 ]
 WRONG_TYPES = [
     ({"a": half(4, 256)}, "a has dtype float16; it must be float8_e4m3fn or int8"),
-    ({"a": [1]}, "out is only allocated for PyTorch and NumPy"),
+    ({"a": [1]}, "a is of type list; it must be a tensor"),
     ({"weights": fp8(16, 256)}, "weights has dtype float8_e4m3fn; it must be int8"),
     ({"weights": None}, "weights is"),
     ({"a_scales": half(4)}, "a_scales has dtype float16; it must be float32"),

@@ -173,7 +173,7 @@ OUT, LSE = torch.zeros(4, 4, 64, dtype=F16), torch.zeros(4, 4)
         ({"outs": [], "lses": []}, ValueError, "outs has length 0 and lses 0"),
         ({"lses": [LSE] * 3}, ValueError, "outs has length 2 and lses 3"),
         ({"outs": OUT}, TypeError, "outs is of type Tensor; it must be a list"),
-        ({"outs": [None, OUT]}, TypeError, "out is None, and outs[0] is of type NoneType"),
+        ({"outs": [None, OUT]}, TypeError, "outs[0] is of type NoneType; it must be a"),
         ({"outs": [OUT, None]}, TypeError, "outs[1] is None; it must be a tensor"),
         ({"outs": [OUT, OUT.float()]}, TypeError, "outs[1] has dtype float32; it must be float16"),
         ({"outs": [OUT.double()] * 2}, TypeError, "outs[0] has dtype float64"),
