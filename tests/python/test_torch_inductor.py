@@ -17,8 +17,8 @@ QUICK = {"cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
 @pytest.fixture(autouse=True)
 def no_compiled_code():
     torch.compiler.reset()
-    # The keys of these caches do not cover pagewarp's source.
-    with torch._inductor.config.patch(fx_graph_cache=False):
+    # The keys of these caches do not cover pagewarp's source. A pool of compilers starts slowly.
+    with torch._inductor.config.patch(fx_graph_cache=False, compile_threads=1):
         yield
 
 
@@ -96,13 +96,16 @@ def test_transformer_step(target, caches_written):
 
 
 @pytest.mark.only("gpu")
-def test_transformer_step_in_cuda_graphs(target):
+def test_transformer_step_in_cuda_graphs(target, caches_written):
     eager, model = Model(target.device), Model(target.device)
     compiled = torch.compile(model, fullgraph=True, dynamic=True, mode="reduce-overhead")
     strict = torch._inductor.config.patch({"triton.cudagraph_or_error": True})
     with torch.inference_mode(), strict:
         # Each size is warmed up, then captured, then replayed.
         compare_steps(target.device, eager, model, compiled, (7, 7, 7, 5, 5, 5, 7, 5))
+        caches_written.clear()
+        compiled(*step_inputs(target.device, 7, 99))
+    assert not caches_written, "a replay calls no op"
 
 
 def append_parts(k, v, k_cache, v_cache, slots):
@@ -145,6 +148,46 @@ def test_views_of_one_cache_are_written_in_place(target, caches_written, functio
     assert "= empty_strided_c" not in code.partition("def call(")[2]
     function(k, v, *views(expected), slots)
     assert_same_bits(actual, expected)
+
+
+def keep_the_old_values(buffer, x):
+    old = buffer.clone()
+    pw.norm(x, out=buffer[1])
+    return old, buffer.clone()
+
+
+def write_a_clone(buffer, x):
+    new = buffer.clone()
+    pw.norm(x, out=new[1])
+    return new, buffer.clone()
+
+
+@pytest.mark.parametrize(
+    ("function", "backend", "dynamic"),
+    [
+        (keep_the_old_values, "inductor", False),
+        (write_a_clone, "inductor", True),
+        (keep_the_old_values, "aot_eager", False),
+    ],
+)
+def test_a_write_to_a_copied_buffer_is_right_or_refused(function, backend, dynamic):
+    options = QUICK if backend == "inductor" else None
+    compiled = torch.compile(
+        function, fullgraph=True, dynamic=dynamic, backend=backend, options=options
+    )
+    for part in (1, 2):
+        m = Maker("cpu")
+        expected, x = m.randn(4, 3, 7, 64), m.randn(7, 64)
+        actual, refusal = expected.clone(), None
+        try:
+            result = compiled(actual[part], x)
+        except ValueError as error:
+            refusal = str(error)
+        if refusal is None:
+            assert_same_bits(result, function(expected[part], x))
+        else:
+            assert "out is part of a buffer that PyTorch copies" in refusal
+        assert_same_bits(actual, expected)
 
 
 def test_output_rows_that_start_at_a_changing_token(target):

@@ -72,16 +72,26 @@ def check_writes(op, kwargs):
     return declared
 
 
-def test_every_op_passes_opcheck_and_writes_what_it_declares(target, monkeypatch):
+@pytest.fixture
+def check_ops(monkeypatch):
+    """Checks the ops of these calls, and returns the slots that each op wrote."""
     # opcheck finds writes with allclose, which PyTorch lacks for FP8.
     allclose = torch.allclose
     monkeypatch.setattr(torch, "allclose", lambda a, b, **k: allclose(a.double(), b.double(), **k))
-    seen = {}
-    for make in CALLS.values():
-        call = make(Maker(target.device), 7)
-        graph, inputs = traced(call)
-        Checker(graph, seen).run(*inputs)
 
+    def check(device, names):
+        seen = {}
+        for name in names:
+            call = CALLS[name](Maker(device), 7)  # This keeps its plan alive.
+            graph, inputs = traced(call)
+            Checker(graph, seen).run(*inputs)
+        return seen
+
+    return check
+
+
+def test_every_op_passes_opcheck_and_writes_what_it_declares(check_ops):
+    seen = check_ops("cpu", CALLS)
     names = [name for name in torch.ops.pagewarp if not name.startswith("_") and name != "name"]
     ops = [getattr(torch.ops.pagewarp, name).default for name in names]
     assert len(ops) == 27
@@ -91,10 +101,13 @@ def test_every_op_passes_opcheck_and_writes_what_it_declares(target, monkeypatch
 
 
 @each_call
-def test_one_compile_serves_every_size_with_the_bits_of_eager(target, name, request):
+def test_one_compile_serves_every_size_with_the_bits_of_eager(target, name, request, check_ops):
     is_a_variation = name != "attention_plan" and any(name.startswith(f"{n}_") for n in CALLS)
-    if is_a_variation and target.device == "cpu" and not request.config.getoption("full"):
+    if is_a_variation and not request.config.getoption("full"):
         pytest.skip("needs --full")
+    if target.device != "cpu":  # Here, so that one worker compiles the kernels for both checks.
+        assert check_ops(target.device, [name])
+        torch.compiler.reset()
     compiled = torch.compile(invoke, backend="aot_eager", fullgraph=True, dynamic=True)
     for n in (7, 13, 5):
         expected, actual = (CALLS[name](Maker(target.device, n), n) for _ in range(2))

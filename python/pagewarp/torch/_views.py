@@ -1,6 +1,6 @@
 """Keeps Inductor's writes in place, and in the right place, when an op writes part of a buffer.
 
-Both faults need a tensor that starts past the start of its storage, so others pay nothing.
+These faults need a tensor that starts past the start of its storage, so others pay nothing.
 
 - Of two inputs of a graph that share a storage, as K and V of one cache do, Inductor lets an op
   write one in place, and copies the other in and out. After an op that claims to write that one
@@ -9,6 +9,9 @@ Both faults need a tensor that starts past the start of its storage, so others p
 - PyTorch 2.11 rebuilds a written view from its base at a wrong offset, if that offset is symbolic
   or the base has one too. It rebuilds a view that is only read correctly. So the op gets each such
   view twice, and goes by the second.
+- A back end may instead write a copy of the base, as Inductor must if the old values are still
+  needed. The second view then cannot take the place of the first, so the op refuses a copy that
+  does not match it.
 """
 
 from __future__ import annotations
@@ -58,6 +61,19 @@ def restore(operation: str, flat: dict[str, Any], written: Sequence[str]) -> Non
                     f"so this PyTorch copies all of {name} at each call; take the views inside the "
                     "compiled function, or allocate them apart"
                 )
+        if not _is_at_the_same_place(flat[name], view):
+            raise ValueError(
+                f"{operation}: {name} is part of a buffer that PyTorch copies for this call, and "
+                "it may misplace that part; pass whole buffers into the compiled function, and do "
+                "not keep their old values, or give this output a tensor of its own"
+            )
+
+
+def _is_at_the_same_place(copy: torch.Tensor, view: torch.Tensor) -> bool:
+    """Inductor also copies the wrong elements of an input that starts inside a larger buffer.
+    aot_eager does not, and is told from it by making real views."""
+    whole = copy.untyped_storage().nbytes() == view.untyped_storage().nbytes()
+    return copy.storage_offset() == view.storage_offset() and (whole or copy._base is not None)
 
 
 def _buffer_of(tensor: torch.Tensor) -> int:
