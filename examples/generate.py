@@ -63,8 +63,9 @@ def parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     flag("--benchmark", type=Path, metavar="FILE", help="time a decode step instead; write JSON")
 
     args = parser.parse_args(argv)
-    if args.benchmark and args.prompt:
-        parser.error("--benchmark and --prompt do not go together")
+    for name in sorted(vars(args).keys() - {"benchmark", "model", "device"}):
+        if args.benchmark and getattr(args, name) != parser.get_default(name):
+            parser.error(f"--benchmark has fixed cases, and takes no --{name.replace('_', '-')}")
     if not args.benchmark and not (args.model and args.prompt):
         parser.error("--model and --prompt are required")
     if args.device == "cuda" and not torch.cuda.is_available():
@@ -127,21 +128,11 @@ def answer(args: argparse.Namespace) -> None:
     print(f"\n{count} new tokens in {seconds:.1f} s on {args.device}{note}", file=sys.stderr)
 
 
-def time_steps(args: argparse.Namespace) -> bool:
-    if args.model:
-        name, config = Path(args.model).name, Checkpoint(args.model).config
-    elif args.device == "cpu":
-        raise EngineError("Llama 3 8B is timed only on a GPU; --model gives a smaller shape")
-    else:
-        name, config = "llama8b", benchmark.LLAMA_8B
-    return benchmark.run(name, config, args.device, args.benchmark)
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse_arguments(argv)
     try:
         if args.benchmark:
-            return 0 if time_steps(args) else 1
+            return 0 if benchmark.run(args.model, args.device, args.benchmark) else 1
         answer(args)
     except (EngineError, OSError) as error:
         reason = str(error)

@@ -3,15 +3,17 @@
 import copy
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 import pagewarp
-from engine import reference
+from engine import EngineError, reference
 from engine.batch import make_batch
 from engine.cache import Cache, pages_for
+from engine.checkpoint import Checkpoint
 from engine.config import Config
 from engine.linear import Int4Linear, Linear, Rows
 from engine.model import Model
@@ -53,7 +55,7 @@ def random_model(config: Config, device: str, weights: str) -> Model:
         gain = 8 if "o_proj" in name else 1
         return values if "embed" in name else values.mul_(gain * values.shape[1] ** -0.5)
 
-    model = Model(one_layer, draw, device, weights)
+    model = Model(one_layer, {name: draw(name) for name in shapes}, device, weights)
     model.config = config
     model.layers += [copy.deepcopy(model.layers[0]) for _ in range(config.layers - 1)]
     return model
@@ -145,25 +147,27 @@ def time_cases(name: str, config: Config, device: str) -> Iterator[Result]:
     for suffix, (weights, requests) in CASES.items():
         for impl, kind in ((OURS, Decode), ("products-alone", ProductsAlone)):
             row = Result(f"{name}-{suffix}", impl, device_name(device))
+            work: Decode | ProductsAlone | None = None  # Frees the last row's memory.
             try:
                 torch.manual_seed(0)
                 work = kind(random_model(config, device, weights), requests)
                 row = replace(row, measurement=measure(work, work.candidate, device))
-                del work
             except Exception as error:
                 row = replace(row, failure=describe(error))
             yield row
 
 
-def run(name: str, config: Config, device: str, path: Path) -> bool:
-    """Takes only the sizes from `config`. Returns whether every row was right."""
-    config = replace(config, context=CONTEXT, rope=LLAMA_8B.rope, ramp=None, window_left=None)
-    config = replace(config, tied_head=False, head_norms=False, biased=())
+def run(model: str | None, device: str, path: Path) -> bool:
+    """Takes only the sizes from `model`. Returns whether every row was right."""
+    if not model and device == "cpu":
+        raise EngineError("Llama 3 8B is timed only on a GPU; --model gives a smaller shape")
+    name, config = (Path(model).name, Checkpoint(model).config) if model else ("llama8b", LLAMA_8B)
+    config = replace(config, context=LLAMA_8B.context, rope=LLAMA_8B.rope, ramp=None)
+    config = replace(config, window_left=None, tied_head=False, head_norms=False, biased=())
     results: list[Result] = []
     write_json(results, path)  # A bad path shows before the work.
-    for rows in (calibrate(device), time_cases(name, config, device)):
-        for result in rows:
-            results.append(result)
-            write_json(results, path)
+    for result in chain(calibrate(device), time_cases(name, config, device)):
+        results.append(result)
+        write_json(results, path)
     print(table(results))
     return not any(result.failure for result in results)

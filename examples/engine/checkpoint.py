@@ -1,19 +1,17 @@
 """A model's files. Each is downloaded only when it is needed, so a refusal costs little."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-import safetensors
+import safetensors.torch
 import torch
 from huggingface_hub import errors
 
 from engine import EngineError
-from engine.config import parse_config
-
-Tensors = Callable[[str], torch.Tensor]  # Gives a tensor by its name in a checkpoint.
+from engine.config import HEAD, parse_config
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -32,38 +30,34 @@ class Checkpoint:
             ids = settings.get("eos_token_id")
             self.stop_tokens.update([ids] if isinstance(ids, int) else ids or ())
 
-    def open_weights(self) -> Tensors:
-        """Checks every tensor's name, shape and type before any is read."""
-        shapes = self.config.shapes()
-        if single := self._fetch(SINGLE):
-            paths = dict.fromkeys(shapes, single)
-        else:
-            paths = self._fetch_shards(list(shapes))
-        files = {path: _open(path) for path in set(paths.values())}
-        held = {path: set(file.keys()) for path, file in files.items()}
-        for name, shape in shapes.items():
-            if name not in held[paths[name]]:
-                raise EngineError(f"the tensor {name} is missing from {paths[name].name}")
-            header = files[paths[name]].get_slice(name)
-            if (dtype := header.get_dtype()) not in ("BF16", "F16", "F32"):
-                raise EngineError(f"{name} is {dtype}; the engine reads only BF16, F16 and F32")
-            if (found := tuple(header.get_shape())) != shape:
+    def open_weights(self) -> dict[str, torch.Tensor]:
+        """By name. They are mapped from their files, so checking them reads none of their data."""
+        tensors: dict[str, torch.Tensor] = {}
+        for path in [single] if (single := self._fetch(SINGLE)) else self._fetch_shards():
+            try:
+                tensors |= safetensors.torch.load_file(path)
+            except (OSError, safetensors.SafetensorError) as error:
+                raise EngineError(f"{path} cannot be read: {error}") from error
+        for name, shape in self.config.shapes(with_head=HEAD in tensors).items():
+            if name not in tensors:
+                raise EngineError(f"the tensor {name} is missing from {self.name}")
+            if (dtype := tensors[name].dtype) not in (torch.bfloat16, torch.float16, torch.float32):
+                raise EngineError(f"{name} is {dtype}; it must be bfloat16, float16 or float32")
+            if (found := tuple(tensors[name].shape)) != shape:
                 raise EngineError(f"{name} has shape {found}; config.json makes it {shape}")
-        return lambda name: files[paths[name]].get_tensor(name)
+        return tensors
 
-    def _fetch_shards(self, names: list[str]) -> dict[str, Path]:
-        index = self._read_json(INDEX)
-        if index is None:
+    def _fetch_shards(self) -> Iterator[Path]:
+        if (index := self._read_json(INDEX)) is None:
             raise EngineError(f"{self.name} has neither {SINGLE} nor {INDEX}")
-        shard_of = index.get("weight_map", {})
-        if missing := [name for name in names if name not in shard_of]:
-            raise EngineError(f"the tensor {missing[0]} is missing from {INDEX}")
-        paths = {}
-        for shard in sorted({shard_of[name] for name in names}):
+        shard_of = index.get("weight_map")
+        for name in self.config.shapes():
+            if not (isinstance(shard_of, dict) and isinstance(shard_of.get(name), str)):
+                raise EngineError(f"the tensor {name} is missing from {INDEX}")
+        for shard in sorted(set(map(str, index["weight_map"].values()))):
             if (path := self._fetch(shard)) is None:
                 raise EngineError(f"{self.name} has no {shard}, which {INDEX} names")
-            paths[shard] = path
-        return {name: paths[shard_of[name]] for name in names}
+            yield path
 
     def _read_json(self, file: str) -> dict[str, Any] | None:
         if (path := self._fetch(file)) is None:
@@ -98,10 +92,3 @@ class Checkpoint:
             return None
         except Exception as error:  # The client passes on those of its HTTP library.
             raise EngineError(f"{file} of {self.name} cannot be downloaded: {error}") from error
-
-
-def _open(path: Path) -> Any:
-    try:
-        return safetensors.safe_open(path, "pt")
-    except (OSError, safetensors.SafetensorError) as error:
-        raise EngineError(f"{path} cannot be read: {error}") from error

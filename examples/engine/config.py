@@ -11,6 +11,7 @@ from engine import EngineError
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 ROPE_TYPES = ("default", "linear", "llama3")
+HEAD = "lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Config:
     head_norms: bool = False
     biased: tuple[str, ...] = ()  # The products that have a bias.
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
+    def shapes(self, *, with_head: bool = False) -> dict[str, tuple[int, ...]]:
         """Every tensor that the model needs, by its name in a checkpoint."""
         queries, keys = self.query_heads * self.head_dim, self.kv_heads * self.head_dim
         products = {
@@ -54,8 +55,8 @@ class Config:
         shapes = {f"model.layers.{i}.{n}": layer[n] for i in range(self.layers) for n in layer}
         shapes["model.embed_tokens.weight"] = (self.vocabulary, self.width)
         shapes["model.norm.weight"] = (self.width,)
-        if not self.tied_head:
-            shapes["lm_head.weight"] = (self.vocabulary, self.width)
+        if with_head or not self.tied_head:
+            shapes[HEAD] = (self.vocabulary, self.width)
         return shapes
 
 
@@ -77,6 +78,10 @@ def parse_config(stored: dict[str, Any]) -> Config:
     _require("partial_rotary_factor", angles.get("partial_rotary_factor", 1), (1,))
     _require("hidden_act", given["hidden_act"], ("silu", "swish"))
     _require("use_sliding_window", bool(given.get("use_sliding_window")), (False,))
+    _require("is_causal", given.get("is_causal", True), (True,))
+    if family == "mistral":  # Ministral goes by this name too, and has a window on some layers.
+        for kind in given.get("layer_types") or ():
+            _require("one of layer_types", kind, ("sliding_attention",))
 
     def count(name: str) -> int:
         if not (isinstance(value := given.get(name), int) and value > 0):

@@ -1,5 +1,7 @@
 """The forward pass. A layer is four products, two norms, RoPE, attention and a gate."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from tqdm import tqdm
@@ -7,13 +9,14 @@ from tqdm import tqdm
 import pagewarp
 from engine.batch import Batch
 from engine.cache import Cache, LayerCache
-from engine.checkpoint import Tensors
-from engine.config import Config
+from engine.config import HEAD, Config
 from engine.linear import LINEARS, Linear, Rows
 
 
 class Layer:
-    def __init__(self, config: Config, read: Tensors, prefix: str, kind: type[Linear]) -> None:
+    def __init__(
+        self, config: Config, read: Callable[[str], Tensor], prefix: str, kind: type[Linear]
+    ) -> None:
         def fused(*names: str) -> Linear:
             """Products of the same input become one."""
             weight = torch.cat([read(f"{prefix}.{name}.weight") for name in names])
@@ -74,9 +77,11 @@ class Layer:
 class Model:
     """`weights` is a key of `LINEARS`. The embeddings and the output head stay in 16 bits."""
 
-    def __init__(self, config: Config, tensors: Tensors, device: str, weights: str) -> None:
+    def __init__(
+        self, config: Config, tensors: dict[str, Tensor], device: str, weights: str
+    ) -> None:
         def read(name: str) -> Tensor:
-            return tensors(name).to(device, config.dtype)
+            return tensors[name].to(device, config.dtype)
 
         self.config, self.device = config, device
         self.embeddings = read("model.embed_tokens.weight")
@@ -85,7 +90,8 @@ class Model:
             for index in tqdm(range(config.layers), "Loading layers", leave=False, disable=None)
         ]
         self.last_norm = read("model.norm.weight")
-        self.head = self.embeddings if config.tied_head else read("lm_head.weight")
+        # As in transformers, a head that is stored counts, even if the settings call it tied.
+        self.head = read(HEAD) if HEAD in tensors else self.embeddings
 
     def forward(self, batch: Batch, cache: Cache, plan: pagewarp.AttentionPlan) -> Tensor:
         """Caches the batch's keys and values, and returns the head's input for each token.

@@ -32,9 +32,13 @@ class Tokenizer:
             raise EngineError("it is not valid UTF-8")
         chat = bool(self._tokenizer.chat_template) and not raw
         if chat:
-            prompt = self._tokenizer.apply_chat_template(
-                [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
-            )
+            turns = [{"role": "user", "content": prompt}]
+            try:
+                prompt = self._tokenizer.apply_chat_template(
+                    turns, add_generation_prompt=True, tokenize=False
+                )
+            except Exception as error:
+                raise EngineError(f"the chat template fails ({error}); try --raw") from error
         tokens: list[int] = self._tokenizer.encode(
             prompt, add_special_tokens=not chat, verbose=False
         )

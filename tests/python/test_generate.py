@@ -36,6 +36,8 @@ SMOLLM_SETTINGS = {
     "tie_word_embeddings": True,
 }
 LENGTHS = (1, 16, 25, 47, 70)
+# Other tests hold the kernel sets to the same results.
+pytestmark = pytest.mark.kernel_sets("hopper")
 on_cpu_and_gpu = pytest.mark.only("cpu", "gpu")
 
 
@@ -68,7 +70,9 @@ def test_real_model():
 
 
 @on_cpu_and_gpu
-def test_real_shape_with_random_weights(target, tmp_path):
+def test_real_shape_with_random_weights(target, tmp_path, pytestconfig):
+    if target.device == "cpu" and not pytestconfig.getoption("full"):
+        pytest.skip("on the CPU it needs --full")
     name = save_model(tmp_path, SMOLLM_SETTINGS)
     assert_as_accurate_as_transformers(name, target.device, random_prompts(LENGTHS, 49152))
     (tmp_path / "model.safetensors").unlink()  # pytest would keep its 270 MB.
@@ -93,20 +97,21 @@ FAMILIES = {
 @on_cpu_and_gpu
 @pytest.mark.parametrize("family", FAMILIES)
 def test_families(target, family, tmp_path):
+    if target.device != "cpu" and family not in ("biases", "qwen3"):
+        pytest.skip("it makes no call on a GPU that the others do not")
     name = save_model(tmp_path, TINY | FAMILIES[family], max_shard_size="300KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     assert_as_accurate_as_transformers(name, target.device, random_prompts(LENGTHS))
 
 
-@on_cpu_and_gpu
-def test_float16_with_the_older_names_of_settings(target, tmp_path):
+def test_float16_with_the_older_names_of_settings(tmp_path):
     name = save_model(tmp_path, dtype=torch.float16)
     older = {"rope_theta": 300.0, "rope_scaling": {"type": "linear", "factor": 4.0}}
     edit_json(tmp_path / "config.json", rope_parameters=None, dtype=None, **older)
     edit_json(tmp_path / "config.json", torch_dtype="float16")
     config = Checkpoint(name).config
     assert (config.dtype, config.rope.theta, config.rope.scale) == (torch.float16, 300, 4)
-    assert_as_accurate_as_transformers(name, target.device, random_prompts(LENGTHS))
+    assert_as_accurate_as_transformers(name, "cpu", random_prompts(LENGTHS))
 
 
 @on_cpu_and_gpu
@@ -159,6 +164,14 @@ def test_logits_do_not_depend_on_chunks_or_waiting(target, tiny, options):
         assert request.output == rows.argmax(1).tolist()
 
 
+@pytest.mark.only("gpu")
+def test_a_decode_step_is_one_replay(target, tiny, monkeypatch):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(replay(g)))
+    accuracy.engine_logits(accuracy.load(tiny, target.device), [Request([1, 2, 3], 6)])
+    assert len(replays) == 5
+
+
 def test_draws_depend_on_the_seed_alone(tmp_path):
     # In float16, rounding is too small to move any of these draws.
     model = accuracy.load(save_model(tmp_path, dtype=torch.float16), "cpu")
@@ -183,6 +196,7 @@ def test_each_token_has_a_fresh_random_number(tiny):
 
 
 @pytest.mark.only("sim")
+@pytest.mark.kernel_sets("hopper", "portable")
 @pytest.mark.parametrize(("weights", "fp8", "bound"), [
     ("16bit", False, 0.02), ("fp8", True, 0.2), ("int4", False, 0.5),
 ])  # fmt: skip

@@ -23,6 +23,7 @@ from safetensors.torch import load_file, save_file
 
 import pagewarp
 
+pytestmark = pytest.mark.kernel_sets("hopper")
 END = 256
 
 
@@ -105,6 +106,15 @@ def test_stop_tokens_of_the_generation_config(folder, capsys):
     assert capsys.readouterr().out == "bc\n"
 
 
+def test_a_stored_head_counts_even_if_the_settings_tie_it(folder, capsys):
+    make_it_say(folder, "abcd")
+    edit_json(folder / "config.json", tie_word_embeddings=True)
+    assert generate.main(command(folder, prompts=["a"])) == 0
+    assert capsys.readouterr().out == "bcd\n"
+    edit_tensors(folder, {"lm_head.weight": torch.ones(2, 2)})
+    assert "lm_head.weight has shape (2, 2)" in refusal(capsys, folder)
+
+
 def test_sampling_flags(folder, capsys):
     edit_json(folder / "config.json", dtype="float16")  # In bfloat16, some logits tie.
 
@@ -139,6 +149,11 @@ def test_chat_template_unless_raw(folder):
     assert bytes(tokenizer.encode("hi", raw=True)) == b"hi"
 
 
+def test_a_chat_template_that_fails(folder, capsys):
+    save_tokenizer(folder, "{{ raise_exception('no system turn') }}")
+    assert "the chat template fails (no system turn); try --raw" in refusal(capsys, folder)
+
+
 @pytest.mark.parametrize(("changes", "reason"), [
     ({"model_type": "gpt2"}, "model_type is gpt2; the engine runs only llama, mistral"),
     ({"architectures": ["LlamaForSequenceClassification"]}, "runs only LlamaForCausalLM"),
@@ -150,6 +165,9 @@ def test_chat_template_unless_raw(folder):
     ({"hidden_act": "relu"}, "hidden_act is relu"),
     ({"quantization_config": {"quant_method": "gptq"}}, "already quantised"),
     ({"model_type": "qwen2", "architectures": [], "use_sliding_window": True}, "use_sliding"),
+    ({"model_type": "mistral", "architectures": [],
+      "layer_types": ["full_attention", "sliding_attention"]}, "layer_types is full_attention"),
+    ({"is_causal": False}, "is_causal is False"),
     ({"num_hidden_layers": 0}, "num_hidden_layers is 0"),
     ({"hidden_size": "wide"}, "config.json is not valid"),
     ({"head_dim": 100}, "head_dim is 100"),
@@ -178,7 +196,7 @@ def test_refused_prompts(folder, capsys, prompt, reason):
 @pytest.mark.parametrize(("tensor", "reason"), [
     (None, "the tensor model.norm.weight is missing"),
     (torch.ones(191), "model.norm.weight has shape (191,); config.json makes it (192,)"),
-    (torch.ones(192, dtype=torch.int8), "model.norm.weight is I8"),
+    (torch.ones(192, dtype=torch.int8), "model.norm.weight is torch.int8"),
     (torch.full((192,), torch.nan), "logits are not finite"),
 ])  # fmt: skip
 def test_refused_tensors(folder, capsys, tensor, reason):
@@ -209,6 +227,9 @@ def test_missing_shards(tmp_path):
     edit_json(tmp_path / "config.json", num_hidden_layers=3)
     with pytest.raises(EngineError, match=rf"model\.layers\.2\..* is missing from {INDEX}"):
         Checkpoint(name).open_weights()
+    edit_json(tmp_path / INDEX, weight_map=None)
+    with pytest.raises(EngineError, match=f"is missing from {INDEX}"):
+        Checkpoint(name).open_weights()
 
 
 @pytest.mark.parametrize(("error", "reason"), [
@@ -226,12 +247,19 @@ def test_failures_of_a_mock_hub(monkeypatch, capsys, error, reason):
 
 @pytest.mark.parametrize("flags", [
     "--max-tokens 0", "--temperature nan", "--top-p 1.5", "--seed -1", "--max-batch x",
-    "--step-tokens 0", "--weights int3", "--benchmark out.json",
+    "--step-tokens 0", "--weights int3",
 ])  # fmt: skip
 def test_refused_flags(original, capsys, flags):
     with pytest.raises(SystemExit, match="2"):
         generate.main(command(original, *flags.split()))
     assert flags.split()[0] in capsys.readouterr().err.splitlines()[-1]
+
+
+@pytest.mark.parametrize("flags", ["--prompt x", "--weights fp8", "--cache fp8", "--max-batch 8"])
+def test_benchmark_refuses_flags_that_it_would_ignore(tmp_path, capsys, flags):
+    with pytest.raises(SystemExit, match="2"):
+        generate.main(["--benchmark", str(tmp_path / "rows.json"), *flags.split()])
+    assert f"takes no {flags.split()[0]}" in capsys.readouterr().err
 
 
 def test_default_cache_is_bounded_but_fits_the_longest_request():
@@ -244,7 +272,9 @@ def test_default_cache_is_bounded_but_fits_the_longest_request():
 @pytest.mark.only("cpu", "gpu")
 def test_benchmark(target, folder, tmp_path):
     path, device = tmp_path / "rows.json", torch.device(target.device).type
-    assert generate.main(command(folder, "--benchmark", path, prompts=(), device=device)) == 0
+    assert (
+        generate.main(["--model", str(folder), "--benchmark", str(path), "--device", device]) == 0
+    )
     rows = json.loads(path.read_text())
     cases = ("tiny-b1", "tiny-b64", "tiny-w4-b1")
     assert [(row["case"], row["impl"]) for row in rows] == [
