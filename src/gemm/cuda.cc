@@ -40,18 +40,22 @@ TensorMap map_of(CudaDevice& device, Operand type, int depth, const Matrices& ma
        .box = {static_cast<u32>(128 / bytes), static_cast<u32>(box_rows), 1, 1}});
 }
 
-HopperArgs hopper_arguments(CudaDevice& device, const Config& config, const RunArgs& run) {
+HopperArgs hopper_arguments(CudaDevice& device, const Config& config, const RunArgs& run,
+                            const u32* row_offsets) {
   const auto& [form, shape] = config;
   const Problem& problem = run.problem;
   const Matrices tokens{problem.activations, problem.tokens, problem.token_stride};
   const Matrices weights{problem.weights, problem.channels, problem.channel_stride, problem.experts,
                          problem.expert_stride};
-  return {.token_map =
-              map_of(device, form.type, problem.depth, tokens, shape.tile_tokens() / shape.cluster),
-          .weight_map = is_plain(form.weights) ? map_of(device, form.type, problem.depth, weights,
-                                                        shape.tile_channels())
-                                               : TensorMap{},
-          .run = run};
+  const int box_channels = form.fusion.gate == Gate::kNone ? shape.tile_channels() : 64;
+  return {.token_map = form.fusion.gathers ? TensorMap{}
+                                           : map_of(device, form.type, problem.depth, tokens,
+                                                    shape.tile_tokens() / shape.cluster),
+          .weight_map = is_plain(form.weights)
+                            ? map_of(device, form.type, problem.depth, weights, box_channels)
+                            : TensorMap{},
+          .run = run,
+          .row_offsets = row_offsets};
 }
 
 void sum_splits(CudaDevice& device, const Kernel& kernel, const RunArgs& run, Stream stream) {
@@ -66,7 +70,7 @@ void sum_splits(CudaDevice& device, const Kernel& kernel, const RunArgs& run, St
 }  // namespace
 
 void run_on_cuda(int device_index, const Form& form, const Problem& problem, void* workspace,
-                 std::size_t workspace_bytes, Stream stream) {
+                 std::size_t workspace_bytes, Stream stream, const u32* row_offsets) {
   CudaDevice& device = CudaDevice::get(device_index);
   const DeviceLimits limits = device.usable_limits();
   const Choice choice = choose(form, problem.tokens, problem.channels, problem.depth,
@@ -79,7 +83,7 @@ void run_on_cuda(int device_index, const Form& form, const Problem& problem, voi
                     .partials = split ? static_cast<u32*>(workspace) : nullptr};
   const int blocks = run.division.clusters * choice.config.shape.cluster;
   if (limits.hopper_kernels) {
-    const HopperArgs args = hopper_arguments(device, choice.config, run);
+    const HopperArgs args = hopper_arguments(device, choice.config, run, row_offsets);
     device.launch(product, blocks, &args, stream);
   } else {
     device.launch(product, blocks, &run, stream);

@@ -9,6 +9,6 @@
 namespace pagewarp::gemm {
 
 void run_on_cuda(int device_index, const Form& form, const Problem& problem, void* workspace,
-                 std::size_t workspace_bytes, Stream stream);
+                 std::size_t workspace_bytes, Stream stream, const u32* row_offsets);
 
 }  // namespace pagewarp::gemm

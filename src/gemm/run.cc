@@ -2,6 +2,7 @@
 
 #include "gemm/cpu.h"
 #include "gemm/cuda.h"
+#include "gemm/fusion.h"
 #include "runtime/cuda_device.h"
 
 namespace pagewarp::gemm {
@@ -14,12 +15,12 @@ bool has_output(const Problem& problem) { return problem.tokens > 0 && problem.c
 }  // namespace
 
 void run(Device device, const Form& form, const Problem& problem, void* workspace,
-         std::size_t workspace_bytes, Stream stream) {
+         std::size_t workspace_bytes, Stream stream, const u32* row_offsets) {
   if (!has_output(problem)) return;
   if (device.kind == DeviceKind::kCpu) {
     run_on_cpu(form, problem);
   } else {
-    run_on_cuda(device.index, form, problem, workspace, workspace_bytes, stream);
+    run_on_cuda(device.index, form, problem, workspace, workspace_bytes, stream, row_offsets);
   }
 }
 
@@ -34,6 +35,15 @@ int tile_tokens(Device device, const Form& form, int tokens, int channels, int d
   if (device.kind == DeviceKind::kCpu) return kCpuTileTokens;
   return choose(form, tokens, channels, depth, experts, limits_of(device), 0)
       .config.shape.tile_tokens();
+}
+
+Fusion fusion_for(Device device, const Form& form, int tokens, const Problem& weights,
+                  Fusion wanted) {
+  if (device.kind == DeviceKind::kCpu || wanted == Fusion{}) return {};
+  const DeviceLimits limits = limits_of(device);
+  const Choice choice =
+      choose(form, tokens, weights.channels, weights.depth, weights.experts, limits, 0);
+  return possible_fusion(choice.config, weights.channels, limits, wanted);
 }
 
 }  // namespace pagewarp::gemm

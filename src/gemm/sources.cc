@@ -4,17 +4,25 @@
 
 #include "gemm/choose.h"
 #include "gemm/formats.h"
+#include "gemm/fusion.h"
 #include "gemm/kernels/sum_splits.h"
 #include "runtime/config_text.h"
 
 namespace pagewarp::gemm {
 namespace {
 
+std::string fusion_text(const Fusion& fusion) {
+  if (fusion == Fusion{}) return "";
+  return ".fusion = {" + field("gate", "Gate", fusion.gate) + field("gathers", fusion.gathers) +
+         "}, ";
+}
+
 std::string form_text(const Form& form) {
   return ".form = {" + field("weights", "Weights", form.weights) +
          field("type", "Operand", form.type) + field("out_type", form.out_type) +
          field("fast_sums", form.fast_sums) + field("group", form.group) +
-         field("zero_points", form.zero_points) + field("grouped", form.grouped) + "}, ";
+         field("zero_points", form.zero_points) + field("grouped", form.grouped) +
+         fusion_text(form.fusion) + "}, ";
 }
 
 std::string shape_text(const Shape& shape) {
@@ -54,7 +62,8 @@ std::vector<KernelSource> kernel_sources(const Form& form, int channels, int dep
                                          const DeviceLimits& limits) {
   std::vector<KernelSource> sources;
   bool splits = false;
-  for (const Choice& choice : every_choice(form, channels, depth, experts, limits)) {
+  for (Choice& choice : every_choice(form, channels, depth, experts, limits)) {
+    choice.config.form.fusion = possible_fusion(choice.config, channels, limits, form.fusion);
     sources.push_back(kernel_source(choice.config, limits));
     splits = splits || choice.splits > 1;
   }

@@ -23,7 +23,8 @@ struct SumConfig {
 KernelSource kernel_source(const Config& config, const DeviceLimits& limits);
 KernelSource kernel_source(SumConfig config, const DeviceLimits& limits);
 
-/// Every kernel that products with these weights can launch, for any number of tokens.
+/// Every kernel that products with these weights can launch, for any number of tokens. Each has
+/// as much of the form's fusion as it can.
 std::vector<KernelSource> kernel_sources(const Form& form, int channels, int depth, int experts,
                                          const DeviceLimits& limits);
 

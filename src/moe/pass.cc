@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <array>
 #include <iterator>
+#include <limits>
 
 #include "core/element.h"
+#include "gemm/fusion.h"
 #include "gemm/run.h"
 #include "gemm/sources.h"
 #include "layers/checks.h"
@@ -13,6 +15,7 @@
 #include "moe/cuda.h"
 #include "moe/workspace.h"
 #include "pagewarp/layers.h"
+#include "runtime/tuning.h"
 
 namespace pagewarp::moe {
 namespace {
@@ -42,7 +45,19 @@ struct Input {
   }
 };
 
-Config scatter_config(const Layer& layer) {
+/// What the first product is asked to take on.
+gemm::Fusion wanted_fusion(const Layer& layer) {
+  constexpr std::array kGates{gemm::Gate::kSilu, gemm::Gate::kGelu, gemm::Gate::kGeluTanh};
+  // Only the gate's own kernel can quantise.
+  const gemm::Gate gate = layer.down.quantised()
+                              ? gemm::Gate::kNone
+                              : kGates.at(static_cast<std::size_t>(layer.activation));
+  Tuning tuning;
+  return gemm::enabled_fusion(tuning, {.gate = gate, .gathers = !layer.gate_up.quantised()});
+}
+
+Config scatter_config(const Layer& layer, gemm::Fusion fusion) {
+  if (fusion.gathers) return {Step::kSort, element_of(layer.dtype)};
   return {layer.gate_up.quantised() ? Step::kQuantisedScatter : Step::kScatter,
           element_of(layer.dtype)};
 }
@@ -62,10 +77,15 @@ class Pass {
 
   /// Rows that no pair has hold anything. The gate works on them too, and nothing else does.
   void run(const Batch& batch) const {
-    scatter(batch);
-    multiply(0, layout_.gate_up);
-    gated_activation(gate_input(), gate_output(), layer_.activation, stream_);
-    multiply(1, layout_.rows);
+    const gemm::Fusion fusion = fusion_for(batch);
+    scatter(batch, fusion);
+    if (fusion.gate == gemm::Gate::kNone) {
+      multiply(0, layout_.gate_up, batch, fusion);
+      gated_activation(gate_input(), gate_output(), layer_.activation, stream_);
+    } else {
+      multiply(0, layout_.activated, batch, fusion);
+    }
+    multiply(1, layout_.rows, batch, {});
     combine(batch);
   }
 
@@ -99,35 +119,47 @@ class Pass {
                              problem.experts);
   }
 
-  void scatter(const Batch& batch) const {
-    run_end(scatter_config(layer_), Scatter{.picks = batch.picks,
-                                            .x = batch.x,
-                                            .x_stride = batch.x_stride,
-                                            .tokens = batch.tokens,
-                                            .token_picks = layer_.sizes.picks,
-                                            .width = layer_.sizes.width,
-                                            .tile_tokens = {tile_tokens(0), tile_tokens(1)},
-                                            .pair_rows = at<int>(layout_.pair_rows),
-                                            .rows = inputs_[0].data,
-                                            .scales = inputs_[0].scales(),
-                                            .tiles = {at<gemm::TokenTile>(layout_.tiles[0]),
-                                                      at<gemm::TokenTile>(layout_.tiles[1])},
-                                            .tile_counts = at<int>(layout_.tile_counts),
-                                            .status = batch.status});
+  [[nodiscard]] gemm::Fusion fusion_for(const Batch& batch) const {
+    gemm::Fusion wanted = wanted_fusion(layer_);
+    if ((batch.tokens - 1) * batch.x_stride > std::numeric_limits<u32>::max())
+      wanted.gathers = false;
+    return gemm::fusion_for(layer_.device, layer_.gate_up.form, rows_, layer_.gate_up.problem,
+                            wanted);
   }
 
-  void multiply(int index, std::size_t out) const {
+  void scatter(const Batch& batch, gemm::Fusion fusion) const {
+    run_end(scatter_config(layer_, fusion),
+            Scatter{.picks = batch.picks,
+                    .x = batch.x,
+                    .x_stride = batch.x_stride,
+                    .tokens = batch.tokens,
+                    .token_picks = layer_.sizes.picks,
+                    .width = layer_.sizes.width,
+                    .tile_tokens = {tile_tokens(0), tile_tokens(1)},
+                    .pair_rows = at<int>(layout_.pair_rows),
+                    .rows = inputs_[0].data,
+                    .scales = inputs_[0].scales(),
+                    .tiles = {at<gemm::TokenTile>(layout_.tiles[0]),
+                              at<gemm::TokenTile>(layout_.tiles[1])},
+                    .tile_counts = at<int>(layout_.tile_counts),
+                    .status = batch.status});
+  }
+
+  void multiply(int index, std::size_t out, const Batch& batch, gemm::Fusion fusion) const {
     const Input& input = inputs_[index];
+    gemm::Form form = input.product.form;
+    form.fusion = fusion;
     gemm::Problem problem = input.product.problem;
-    problem.activations = input.data;
+    problem.activations = fusion.gathers ? batch.x : input.data;
     problem.token_stride = input.row_bytes();
     problem.token_block_scales = {.data = input.scales(), .stride = 1, .depth_stride = rows_};
     problem.out = at<u8>(out);
-    problem.out_stride = i64{2} * problem.channels;
+    problem.out_stride = i64{fusion.gate == gemm::Gate::kNone ? 2 : 1} * problem.channels;
     problem.tokens = rows_;
     problem.token_tiles = at<gemm::TokenTile>(layout_.tiles[index]);
     problem.token_tile_count = at<int>(layout_.tile_counts) + index;
-    gemm::run(layer_.device, input.product.form, problem, nullptr, 0, stream_);
+    gemm::run(layer_.device, form, problem, nullptr, 0, stream_,
+              fusion.gathers ? at<u32>(layout_.rows) : nullptr);
   }
 
   void combine(const Batch& batch) const {
@@ -165,7 +197,7 @@ void run_pass(const Layer& layer, const Batch& batch, u8* workspace, Stream stre
 }
 
 std::vector<KernelSource> kernel_sources(const Layer& layer, const DeviceLimits& limits) {
-  std::vector<KernelSource> sources{kernel_source(scatter_config(layer), limits),
+  std::vector<KernelSource> sources{kernel_source(scatter_config(layer, {}), limits),
                                     kernel_source(combine_config(layer), limits),
                                     layers::kernel_source(gate_config(layer), limits)};
   const auto add = [&](const Product& product, int channels, int depth) {
@@ -176,6 +208,16 @@ std::vector<KernelSource> kernel_sources(const Layer& layer, const DeviceLimits&
   };
   add(layer.gate_up, 2 * layer.sizes.inner_width, layer.sizes.width);
   add(layer.down, layer.sizes.width, layer.sizes.inner_width);
+  if (const gemm::Fusion wanted = wanted_fusion(layer); wanted != gemm::Fusion{}) {
+    Product fused = layer.gate_up;
+    for (const bool gathers : {false, wanted.gathers}) {  // The stride of `x` can rule it out.
+      fused.form.fusion = {wanted.gate, gathers};
+      add(fused, 2 * layer.sizes.inner_width, layer.sizes.width);
+    }
+    if (wanted.gathers && limits.hopper_kernels) {
+      sources.push_back(kernel_source(scatter_config(layer, wanted), limits));
+    }
+  }
   return sources;
 }
 

@@ -19,6 +19,7 @@ import pagewarp
 from pagewarp import _deepseek_kernels as deepseek
 from pagewarp import _native
 from pagewarp._compile import FEATURES, attention_kernels
+from pagewarp._product_kernels import Weights, expert_kernels
 
 ARCHS = (80, 86, 89, 90, 100, 120)
 SAMPLE_PER_ARCH = 2
@@ -223,6 +224,28 @@ def test_other_kernels_compile(arch, sample, tmp_path, pytestconfig):
     logs = compile_kernels(arch, kernels)
     if arch == 90 and sample in kernel_samples.TUNED:
         assert_fast(logs)
+    assert_legal_copies(logs, tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["plain", "int4", "int8"])
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
+def test_fused_experts_compile_to_fast_code(kind, activation, monkeypatch, tmp_path, pytestconfig):
+    """By default, only the sort and the widest tile with both the gate and the gather."""
+
+    def listed(gate, gather):
+        monkeypatch.setenv("PAGEWARP_TUNE", f"gemm.gate={gate},gemm.gather={gather}")
+        return expert_kernels(90, Weights(kind), "bfloat16", activation, (128, 2048, 768))
+
+    apart = listed(0, 0)
+    kernels = [kernel for kernel in listed(1, 1) if kernel not in apart]
+    if pytestconfig.getoption("full"):
+        kernels += [kernel for kernel in listed(0, 1) if kernel not in apart + kernels]
+    elif (kind, activation) == ("plain", "silu"):
+        kernels = kernels[-2:]
+    else:
+        pytest.skip("needs --full")
+    logs = compile_kernels(90, kernels)
+    assert_fast(logs)
     assert_legal_copies(logs, tmp_path)
 
 

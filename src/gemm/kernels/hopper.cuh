@@ -23,6 +23,8 @@
 #include "device/types.h"
 #include "device/warp.cuh"
 #include "gemm/kernels/hopper_epilogue.cuh"
+#include "gemm/kernels/hopper_gate.cuh"
+#include "gemm/kernels/hopper_gather.cuh"
 #include "gemm/kernels/hopper_loader.cuh"
 #include "gemm/kernels/hopper_stages.cuh"
 #include "gemm/kernels/work.h"
@@ -33,7 +35,7 @@ constexpr int kThreads = kLayout.threads();
 constexpr int kMathWarps = kLayout.math_warps();
 
 constexpr bool kMovesRegisters = kConfig.shape.warpgroups > 1 && kConfig.shape.blocks_per_sm == 1;
-constexpr int kLoaderRegisters = kConfig.shape.warpgroups == 2 ? 40 : 32;
+constexpr int kLoaderRegisters = kConfig.shape.warpgroups == 2 ? (kGathers ? 56 : 40) : 32;
 constexpr int kMathRegisters =
     (((65536 / kThreads / 8 * 8) * (kConfig.shape.warpgroups + 1)) - kLoaderRegisters) /
     kConfig.shape.warpgroups / 8 * 8;
@@ -54,6 +56,11 @@ PW_INLINE void multiply_tiles(const RunArgs& args, int warp) {
       for (int slab = 0; slab < kSlabs; ++slab) write_partial(args, work, row_of(slab), sums[slab]);
       return;
     }
+    if constexpr (kGated) {
+      write_gated(args.problem, work,
+                  {ptx::shared_base() + kStaging + (warp * kWarpStaging), 16 * warp}, sums);
+      return;
+    }
     terms.wait_until_full();
     PW_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) {
@@ -67,10 +74,11 @@ PW_INLINE void multiply_tiles(const RunArgs& args, int warp) {
 template <class Format>
 PW_INLINE void run_hopper(const HopperArgs& args) {
   if (ptx::thread_index() == 0) {
-    stage_ring().initialize(Format::kCopiesScales ? 33 : 1, kMathWarps * kCluster);
+    constexpr int kCopyingThreads = kGathers ? kGatherThreads : (Format::kCopiesScales ? 32 : 0);
+    stage_ring().initialize(1 + kCopyingThreads, kMathWarps * kCluster);
     term_ring().initialize(1, kMathWarps);
     ptx::fence_mbarrier_init();
-    ptx::prefetch_tensor_map(args.token_map);
+    if constexpr (!kGathers) ptx::prefetch_tensor_map(args.token_map);
   }
   if constexpr (kCluster > 1) {
     ptx::sync_cluster();
@@ -89,7 +97,9 @@ PW_INLINE void run_hopper(const HopperArgs& args) {
     if (warp == kMathWarps) {
       load_stages<Format>(args);
     } else if (warp == kMathWarps + 1) {
-      if (kConfig.form.grouped || args.run.partials == nullptr) load_terms(args.run);
+      if (!kGated && (kConfig.form.grouped || args.run.partials == nullptr)) load_terms(args.run);
+    } else if constexpr (kGathers) {
+      gather_tokens(args);
     } else if constexpr (Format::kCopiesScales) {
       if (warp == kMathWarps + 2) copy_scales<Format>(args.run);
     }

@@ -57,31 +57,24 @@ PW_INLINE void write_partial(const RunArgs& args, const Work& work, int first_ro
   }
 }
 
-class RowWriter {
+/// A warp's 16 rows of the output, from `first_row` of the tile.
+class StagedRows {
  public:
-  PW_INLINE RowWriter(TileTerms terms, ptx::SharedAddress staging, int first_row)
-      : terms_(terms), staging_(staging), first_row_(first_row) {
-    PW_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const int row = first_row + quad_index() + (8 * half);
-      if constexpr (kTokenRows) {
-        tokens_[half] = terms.tokens()[row];
-      } else {
-        channels_[half] = {terms.scales()[row], terms.biases()[row], terms.sums()[row]};
-      }
-    }
-  }
+  PW_INLINE StagedRows(ptx::SharedAddress staging, int first_row)
+      : staging_(staging), first_row_(first_row) {}
 
-  template <class Sum>
-  PW_INLINE void write(const Problem& problem, const Work& work, const Sum (&sums)[kColumns / 2]) {
+  /// `finish(column, pairs)` gives this thread's two pairs of the eight columns from there.
+  template <class Finish>
+  PW_INLINE void write(const Problem& problem, const Work& work, Finish finish) const {
     PW_UNROLL
     for (int first = 0; first < kColumns; first += 64) {
+      if (kGated && first >= work.tokens.count) break;  // A gate is worth skipping.
       const int columns = lesser(kColumns - first, 64);
       PW_UNROLL
       for (int column = 0; column < columns; column += 16) {
         u32 pairs[4];
-        finish_eight(first + column, &sums[(first + column) / 2], &pairs[0]);
-        finish_eight(first + column + 8, &sums[((first + column) / 2) + 4], &pairs[2]);
+        finish(first + column, &pairs[0]);
+        finish(first + column + 8, &pairs[2]);
         stage(column, pairs);
       }
       ptx::sync_warp();
@@ -91,31 +84,6 @@ class RowWriter {
   }
 
  private:
-  /// Of eight columns, this thread has two in each of two rows.
-  template <class Sum>
-  PW_INLINE void finish_eight(int first_column, const Sum* sums, u32* pairs) {
-    const int column = first_column + (2 * lane_in_quad());
-    if constexpr (kTokenRows) {
-      const auto scales = ptx::load_shared<Vector<float, 2>>(terms_.scales().address(column));
-      const auto biases = ptx::load_shared<Vector<float, 2>>(terms_.biases().address(column));
-      const auto totals = ptx::load_shared<Vector<int, 2>>(terms_.sums().address(column));
-      PW_UNROLL
-      for (int i = 0; i < 2; ++i) channels_[i] = {scales.at[i], biases.at[i], totals.at[i]};
-    } else {
-      const auto both = ptx::load_shared<Vector<TokenTerms, 2>>(terms_.tokens().address(column));
-      tokens_[0] = both.at[0];
-      tokens_[1] = both.at[1];
-    }
-    PW_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const auto value = [&](int i) {
-        const Place place = Place::of(half, i);
-        return finish(sums[(2 * half) + i], tokens_[place.token], channels_[place.channel]);
-      };
-      pairs[half] = ptx::pack<kConfig.form.out_type>(value(0), value(1));
-    }
-  }
-
   /// Of eight channels of a token, counted from the first that is staged.
   [[nodiscard]] PW_INLINE ptx::SharedAddress staged(int token, int chunk) const {
     if constexpr (kTokenRows) return Tile<16, 128>{staging_}.chunk(token, chunk);
@@ -152,9 +120,59 @@ class RowWriter {
     }
   }
 
-  TileTerms terms_;
   ptx::SharedAddress staging_;
   int first_row_;
+};
+
+class RowWriter {
+ public:
+  PW_INLINE RowWriter(TileTerms terms, ptx::SharedAddress staging, int first_row)
+      : terms_(terms), rows_(staging, first_row) {
+    PW_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row + quad_index() + (8 * half);
+      if constexpr (kTokenRows) {
+        tokens_[half] = terms.tokens()[row];
+      } else {
+        channels_[half] = {terms.scales()[row], terms.biases()[row], terms.sums()[row]};
+      }
+    }
+  }
+
+  template <class Sum>
+  PW_INLINE void write(const Problem& problem, const Work& work, const Sum (&sums)[kColumns / 2]) {
+    rows_.write(problem, work,
+                [&](int column, u32* pairs) { finish_eight(column, &sums[column / 2], pairs); });
+  }
+
+ private:
+  /// Of eight columns, this thread has two in each of two rows.
+  template <class Sum>
+  PW_INLINE void finish_eight(int first_column, const Sum* sums, u32* pairs) {
+    const int column = first_column + (2 * lane_in_quad());
+    if constexpr (kTokenRows) {
+      const auto scales = ptx::load_shared<Vector<float, 2>>(terms_.scales().address(column));
+      const auto biases = ptx::load_shared<Vector<float, 2>>(terms_.biases().address(column));
+      const auto totals = ptx::load_shared<Vector<int, 2>>(terms_.sums().address(column));
+      PW_UNROLL
+      for (int i = 0; i < 2; ++i) channels_[i] = {scales.at[i], biases.at[i], totals.at[i]};
+    } else {
+      const auto both = ptx::load_shared<Vector<TokenTerms, 2>>(terms_.tokens().address(column));
+      tokens_[0] = both.at[0];
+      tokens_[1] = both.at[1];
+    }
+    PW_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const auto value = [&](int i) {
+        const Place place = Place::of(half, i);
+        return finish(sums[(2 * half) + i], tokens_[place.token], channels_[place.channel]);
+      };
+      pairs[half] = ptx::pack<kConfig.form.out_type>(value(0), value(1));
+    }
+  }
+
+  TileTerms terms_;
+  StagedRows rows_;
   TokenTerms tokens_[2]{};
   ChannelTerms channels_[2]{};
 };

@@ -51,13 +51,13 @@ PW_INLINE void load_stages(const HopperArgs& args) {
     const u64 policy = read_once ? ptx::streaming_policy() : ptx::normal_policy();
     PW_NO_UNROLL
     for (int step = work.first_step; step < work.first_step + work.steps; ++step) {
-      const int bytes = TokenRows::kBytes + Format::bytes(args, work, step);
+      const int bytes = (kGathers ? 0 : TokenRows::kBytes) + Format::bytes(args, work, step);
       ring.wait_until_empty();
       const Stage stage = ring.tile();
       const ptx::SharedAddress barrier = ring.publish_after(bytes);
       if (lane_index() == 0) {
         Format::load(args, work, {stage.weights(), barrier, step, policy});
-        load_tokens(args, work, step, stage, barrier);
+        if constexpr (!kGathers) load_tokens(args, work, step, stage, barrier);
       }
     }
   });

@@ -4,6 +4,7 @@
 #include "device/ptx/memory.cuh"
 #include "device/ptx/tma.cuh"
 #include "device/types.h"
+#include "gemm/kernels/hopper_gate.cuh"
 #include "gemm/kernels/hopper_loader.cuh"
 #include "gemm/kernels/hopper_stages.cuh"
 #include "gemm/kernels/packed_layout.h"
@@ -38,7 +39,9 @@ struct RecordWeights {
     const int first = load.step * kRecords;
     const u8* matrix = problem.weights + (work.tokens.expert * problem.expert_stride);
     const auto copy = [&](int slab, int index, int count) {
-      const i64 stored_slab = lesser((work.first_channel / kSlabChannels) + slab, last_slab);
+      const i64 stored_slab = lesser(kGated ? gated_channel(problem, work, slab) / kSlabChannels
+                                            : (work.first_channel / kSlabChannels) + slab,
+                                     last_slab);
       const i64 stored = (stored_slab * records) + lesser(first + index, records - 1);
       ptx::tma_copy(load.target + (slab * kSlabBytes) + (index * kRecordBytes),
                     matrix + (stored * kRecordBytes), count * kRecordBytes, load.barrier,

@@ -7,6 +7,7 @@
 #include "device/ptx/wgmma_int8.cuh"
 #include "device/tile.cuh"
 #include "device/types.h"
+#include "gemm/kernels/hopper_gate.cuh"
 #include "gemm/kernels/hopper_loader.cuh"
 #include "gemm/kernels/hopper_stages.cuh"
 #include "gemm/kernels/problem.h"
@@ -25,9 +26,13 @@ struct RowWeights {
   static PW_INLINE void load(const HopperArgs& args, const Work& work, const WeightLoad& load) {
     PW_UNROLL
     for (int panel = 0; panel < kPanels; ++panel) {
-      ptx::tma_load(load.target + (panel * WeightRows::kPanelBytes), args.weight_map,
-                    ((load.step * kPanels) + panel) * kPanelDepth, work.first_channel,
-                    work.tokens.expert, 0, load.barrier, load.policy);
+      PW_UNROLL
+      for (int slab = 0; slab < (kGated ? kTileChannels / 64 : 1); ++slab) {
+        ptx::tma_load(load.target + (panel * WeightRows::kPanelBytes) + (slab * 64 * 128),
+                      args.weight_map, ((load.step * kPanels) + panel) * kPanelDepth,
+                      kGated ? gated_channel(args.run.problem, work, slab) : work.first_channel,
+                      work.tokens.expert, 0, load.barrier, load.policy);
+      }
     }
   }
 };

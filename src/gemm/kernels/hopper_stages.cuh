@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/block_scan.cuh"
+#include "device/ptx/mbarrier.cuh"
 #include "device/ptx/memory.cuh"
 #include "device/ptx/thread.cuh"
 #include "device/ring.cuh"
@@ -20,6 +21,8 @@ constexpr int kColumns = kConfig.shape.columns;
 constexpr int kPanels = kConfig.shape.panels;
 constexpr int kCluster = kConfig.shape.cluster;
 constexpr bool kTokenRows = kConfig.shape.token_rows;
+constexpr bool kGated = kConfig.form.fusion.gate != Gate::kNone;
+constexpr bool kGathers = kConfig.form.fusion.gathers;
 constexpr int kTileTokens = kConfig.shape.tile_tokens();
 constexpr int kTileChannels = kConfig.shape.tile_channels();
 constexpr int kPanelDepth = 128 / operand_bytes(kConfig.form.type);
@@ -74,6 +77,7 @@ class Stages {
  public:
   PW_INLINE Stage take() {
     taken_.wait_until_full();
+    if constexpr (kGathers) ptx::fence_async_proxy();  // The tokens came by cp.async.
     const Stage stage = taken_.tile();
     taken_.advance();
     return stage;

@@ -27,6 +27,18 @@ enum class Weights : int {
 
 constexpr int kScaleBlock = 128;
 
+enum class Gate : int { kNone, kSilu, kGelu, kGeluTanh };
+
+/// The work of its neighbours that a grouped product takes on. gemm/fusion.h says when it can.
+struct Fusion {
+  /// With one, the output has half the channels: gate(first half) * second half.
+  Gate gate;
+  /// Whether each row of the activations is at an offset of its own.
+  bool gathers;
+
+  friend constexpr bool operator==(const Fusion&, const Fusion&) = default;
+};
+
 /// What the data's form changes in a kernel.
 struct Form {
   Weights weights;
@@ -36,6 +48,7 @@ struct Form {
   int group;       ///< Of packed weights: depth that shares a scale, or 0.
   bool zero_points;
   bool grouped;  ///< Whether there are experts.
+  Fusion fusion;
 
   friend constexpr bool operator==(const Form&, const Form&) = default;
 };

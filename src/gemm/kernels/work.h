@@ -64,9 +64,10 @@ struct RunArgs {
 
 struct HopperArgs {
   TensorMap token_map;  ///< Axes: depth, token, 1, 1. A box is a panel of a block's part of a tile.
-  TensorMap
-      weight_map;  ///< If not packed. Axes: depth, channel, expert, 1. A box is a tile's panel.
+  TensorMap weight_map;  ///< If not packed. Axes: depth, channel, expert, 1. A box is a tile's
+                         ///< panel, or with a gate a slab's.
   RunArgs run;
+  const u32* row_offsets;  ///< If it gathers: in bytes, from `activations`.
 };
 
 }  // namespace pagewarp::gemm

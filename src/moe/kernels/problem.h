@@ -23,7 +23,8 @@ constexpr int kSkipped = -1;
 constexpr int kBadId = -2;
 constexpr u32 kBadIdStatus = 64;
 
-enum class Step : int { kScatter, kQuantisedScatter, kCombine };
+/// kSort is a scatter for a product that gathers: it says where the tokens are, and copies none.
+enum class Step : int { kScatter, kQuantisedScatter, kCombine, kSort };
 
 struct Config {
   Step step;
@@ -66,7 +67,7 @@ struct Scatter {
   int tile_tokens[2];  ///< Of each of the two products.
 
   int* pair_rows;  ///< Negative for a pair that has no row.
-  u8* rows;        ///< [pairs, width]
+  u8* rows;        ///< [pairs, width]; for kSort, each row's offset in `x`, as a u32 of bytes.
   float* scales;   ///< If quantised: [block of the width, pairs]
   gemm::TokenTile* tiles[2];
   int* tile_counts;

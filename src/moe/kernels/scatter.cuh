@@ -21,6 +21,7 @@
 namespace pagewarp::moe {
 
 constexpr bool kQuantised = kConfig.step == Step::kQuantisedScatter;
+constexpr bool kCopies = kConfig.step != Step::kSort;
 constexpr int kScaleLanes = gemm::kScaleBlock / kSpanColumns;
 
 using InputSpan = StoredSpan<kConfig.type, true>;
@@ -121,6 +122,11 @@ class ScatterBlock {
     }
     rows_.set(thread_, row);
     ptx::store_global(args_.pair_rows + first_pair_ + thread_, row);
+    if (!kCopies && row >= 0) {
+      const u8* source = x_row(thread_ / args_.token_picks);
+      ptx::store_global(reinterpret_cast<u32*>(args_.rows) + row,
+                        static_cast<u32>(source - args_.x));
+    }
   }
 
   PW_INLINE void copy_tokens() const {
@@ -202,14 +208,16 @@ PW_KERNEL(moe_scatter, kScatterThreads, 1, ScatterArgs) {
   block.clear_counts();
   ptx::sync_block();
   ptx::wait_for_previous_kernel();
-  block.prefetch_tokens();
+  if constexpr (kCopies) block.prefetch_tokens();
   block.count_pairs();
   ptx::sync_block();
   block.place_experts();
   ptx::sync_block();
   block.place_pairs();
-  ptx::sync_block();
-  block.copy_tokens();
+  if constexpr (kCopies) {
+    ptx::sync_block();
+    block.copy_tokens();
+  }
 }
 
 }  // namespace pagewarp::moe

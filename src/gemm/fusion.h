@@ -1,0 +1,18 @@
+// When a grouped product takes on the work of its neighbours. It needs no GPU.
+#pragma once
+
+#include "gemm/kernels/problem.h"
+#include "runtime/device_limits.h"
+#include "runtime/tuning.h"
+
+namespace pagewarp::gemm {
+
+/// What is left of `offered` under PAGEWARP_TUNE's gemm.gate and gemm.gather.
+Fusion enabled_fusion(Tuning& tuning, Fusion offered);
+
+/// What is left of `wanted` in a kernel of this config, whose tile it never changes. The product
+/// must have no scales or bias, other than those packed with its weights.
+Fusion possible_fusion(const Config& config, int channels, const DeviceLimits& limits,
+                       Fusion wanted);
+
+}  // namespace pagewarp::gemm
