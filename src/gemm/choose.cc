@@ -46,10 +46,10 @@ void apply_tuning(Proposal& proposal) {
     shape.token_rows = *token_rows != 0;
 }
 
-int stages_that_fit(Shape shape, const DeviceLimits& limits) {
+int stages_that_fit(Shape shape, const DeviceLimits& limits, bool bare) {
   const int room = limits.shared_bytes_for(shape.blocks_per_sm);
   shape.stages = kMostStages;
-  while (shape.stages > 2 && shared_bytes_of(shape, limits) > room) --shape.stages;
+  while (shape.stages > 2 && shared_bytes_of(shape, limits, bare) > room) --shape.stages;
   return shape.stages;
 }
 
@@ -72,8 +72,8 @@ int threads_of(const Shape& shape, const DeviceLimits& limits) {
   return limits.hopper_kernels ? HopperLayout{shape}.threads() : 128 * shape.warpgroups;
 }
 
-int shared_bytes_of(const Shape& shape, const DeviceLimits& limits) {
-  return limits.hopper_kernels ? HopperLayout{shape}.shared_bytes()
+int shared_bytes_of(const Shape& shape, const DeviceLimits& limits, bool bare) {
+  return limits.hopper_kernels ? HopperLayout{shape, bare}.shared_bytes()
                                : shape.stages * shape.stage_bytes();
 }
 
@@ -86,7 +86,7 @@ Choice choose(const Form& form, int tokens, int channels, int depth, int experts
   Shape& shape = proposal.shape;
   apply_tuning(proposal);
   shape.weight_bytes = kernel.weight_bytes(form, shape);
-  if (shape.stages == 0) shape.stages = stages_that_fit(shape, limits);
+  if (shape.stages == 0) shape.stages = stages_that_fit(shape, limits, form.fusion.bare);
 
   const Config config{form, shape};
   if (form.grouped || proposal.splits == 1) return {config, 1};

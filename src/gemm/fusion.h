@@ -3,12 +3,11 @@
 
 #include "gemm/kernels/problem.h"
 #include "runtime/device_limits.h"
-#include "runtime/tuning.h"
 
 namespace pagewarp::gemm {
 
-/// What is left of `offered` under PAGEWARP_TUNE's gemm.gate and gemm.gather.
-Fusion enabled_fusion(Tuning& tuning, Fusion offered);
+/// What is left of `offered` under PAGEWARP_TUNE's gemm.gate, gemm.gather and gemm.bare.
+Fusion enabled_fusion(Fusion offered);
 
 /// What is left of `wanted` in a kernel of this config, whose tile it never changes. The product
 /// must have no scales or bias, other than those packed with its weights.

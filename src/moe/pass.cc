@@ -15,7 +15,6 @@
 #include "moe/cuda.h"
 #include "moe/workspace.h"
 #include "pagewarp/layers.h"
-#include "runtime/tuning.h"
 
 namespace pagewarp::moe {
 namespace {
@@ -45,15 +44,14 @@ struct Input {
   }
 };
 
-/// What the first product is asked to take on.
+/// What the first product is asked to take on. The second is asked only to be bare.
 gemm::Fusion wanted_fusion(const Layer& layer) {
   constexpr std::array kGates{gemm::Gate::kSilu, gemm::Gate::kGelu, gemm::Gate::kGeluTanh};
   // Only the gate's own kernel can quantise.
   const gemm::Gate gate = layer.down.quantised()
                               ? gemm::Gate::kNone
                               : kGates.at(static_cast<std::size_t>(layer.activation));
-  Tuning tuning;
-  return gemm::enabled_fusion(tuning, {.gate = gate, .gathers = !layer.gate_up.quantised()});
+  return gemm::enabled_fusion({.gate = gate, .gathers = !layer.gate_up.quantised(), .bare = true});
 }
 
 Config scatter_config(const Layer& layer, gemm::Fusion fusion) {
@@ -77,7 +75,11 @@ class Pass {
 
   /// Rows that no pair has hold anything. The gate works on them too, and nothing else does.
   void run(const Batch& batch) const {
-    const gemm::Fusion fusion = fusion_for(batch);
+    gemm::Fusion wanted = wanted_fusion(layer_);
+    if ((batch.tokens - 1) * batch.x_stride > std::numeric_limits<u32>::max()) {
+      wanted.gathers = false;
+    }
+    const gemm::Fusion fusion = fusion_for(layer_.gate_up, wanted);
     scatter(batch, fusion);
     if (fusion.gate == gemm::Gate::kNone) {
       multiply(0, layout_.gate_up, batch, fusion);
@@ -85,7 +87,7 @@ class Pass {
     } else {
       multiply(0, layout_.activated, batch, fusion);
     }
-    multiply(1, layout_.rows, batch, {});
+    multiply(1, layout_.rows, batch, fusion_for(layer_.down, {.bare = wanted.bare}));
     combine(batch);
   }
 
@@ -119,12 +121,8 @@ class Pass {
                              problem.experts);
   }
 
-  [[nodiscard]] gemm::Fusion fusion_for(const Batch& batch) const {
-    gemm::Fusion wanted = wanted_fusion(layer_);
-    if ((batch.tokens - 1) * batch.x_stride > std::numeric_limits<u32>::max())
-      wanted.gathers = false;
-    return gemm::fusion_for(layer_.device, layer_.gate_up.form, rows_, layer_.gate_up.problem,
-                            wanted);
+  [[nodiscard]] gemm::Fusion fusion_for(const Product& product, gemm::Fusion wanted) const {
+    return gemm::fusion_for(layer_.device, product.form, rows_, product.problem, wanted);
   }
 
   void scatter(const Batch& batch, gemm::Fusion fusion) const {
@@ -200,23 +198,21 @@ std::vector<KernelSource> kernel_sources(const Layer& layer, const DeviceLimits&
   std::vector<KernelSource> sources{kernel_source(scatter_config(layer, {}), limits),
                                     kernel_source(combine_config(layer), limits),
                                     layers::kernel_source(gate_config(layer), limits)};
-  const auto add = [&](const Product& product, int channels, int depth) {
+  const auto add = [&](Product product, gemm::Fusion fusion, int channels, int depth) {
+    product.form.fusion = fusion;
     std::ranges::copy_if(
         gemm::kernel_sources(product.form, channels, depth, product.problem.experts, limits),
         std::back_inserter(sources),
         [&](const KernelSource& source) { return std::ranges::count(sources, source) == 0; });
   };
-  add(layer.gate_up, 2 * layer.sizes.inner_width, layer.sizes.width);
-  add(layer.down, layer.sizes.width, layer.sizes.inner_width);
-  if (const gemm::Fusion wanted = wanted_fusion(layer); wanted != gemm::Fusion{}) {
-    Product fused = layer.gate_up;
-    for (const bool gathers : {false, wanted.gathers}) {  // The stride of `x` can rule it out.
-      fused.form.fusion = {wanted.gate, gathers};
-      add(fused, 2 * layer.sizes.inner_width, layer.sizes.width);
-    }
-    if (wanted.gathers && limits.hopper_kernels) {
-      sources.push_back(kernel_source(scatter_config(layer, wanted), limits));
-    }
+  const gemm::Fusion wanted = wanted_fusion(layer);
+  const int channels = 2 * layer.sizes.inner_width;
+  // The stride of `x` can rule out a gather.
+  add(layer.gate_up, {.gate = wanted.gate, .bare = wanted.bare}, channels, layer.sizes.width);
+  add(layer.down, {.bare = wanted.bare}, layer.sizes.width, layer.sizes.inner_width);
+  if (wanted.gathers && limits.hopper_kernels) {
+    add(layer.gate_up, wanted, channels, layer.sizes.width);
+    sources.push_back(kernel_source(scatter_config(layer, wanted), limits));
   }
   return sources;
 }

@@ -51,6 +51,7 @@ constexpr auto kGemmFields = std::to_array<Range>({
     {"token_rows", 0, 1},
     {"gate", 0, 1},
     {"gather", 0, 1},
+    {"bare", 0, 1},
 });
 
 constexpr auto kMlaFields = std::to_array<Range>({

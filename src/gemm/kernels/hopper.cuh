@@ -35,7 +35,9 @@ constexpr int kThreads = kLayout.threads();
 constexpr int kMathWarps = kLayout.math_warps();
 
 constexpr bool kMovesRegisters = kConfig.shape.warpgroups > 1 && kConfig.shape.blocks_per_sm == 1;
-constexpr int kLoaderRegisters = kConfig.shape.warpgroups == 2 ? (kGathers ? 56 : 40) : 32;
+// A gather keeps an offset for every eighth token. Packed weights cannot spare it more registers.
+constexpr int kGatherRegisters = kGathers && kConfig.form.weights == Weights::kPlain ? 16 : 0;
+constexpr int kLoaderRegisters = kConfig.shape.warpgroups == 2 ? 40 + kGatherRegisters : 32;
 constexpr int kMathRegisters =
     (((65536 / kThreads / 8 * 8) * (kConfig.shape.warpgroups + 1)) - kLoaderRegisters) /
     kConfig.shape.warpgroups / 8 * 8;
@@ -59,6 +61,14 @@ PW_INLINE void multiply_tiles(const RunArgs& args, int warp) {
     if constexpr (kGated) {
       write_gated(args.problem, work,
                   {ptx::shared_base() + kStaging + (warp * kWarpStaging), 16 * warp}, sums);
+      return;
+    } else if constexpr (!kHasTerms) {
+      PW_UNROLL
+      for (int slab = 0; slab < kSlabs; ++slab) {
+        write_bare(args.problem, work,
+                   {ptx::shared_base() + kStaging + (warp * kWarpStaging), row_of(slab)},
+                   sums[slab]);
+      }
       return;
     }
     terms.wait_until_full();
@@ -97,7 +107,7 @@ PW_INLINE void run_hopper(const HopperArgs& args) {
     if (warp == kMathWarps) {
       load_stages<Format>(args);
     } else if (warp == kMathWarps + 1) {
-      if (!kGated && (kConfig.form.grouped || args.run.partials == nullptr)) load_terms(args.run);
+      if (kHasTerms && (kConfig.form.grouped || args.run.partials == nullptr)) load_terms(args.run);
     } else if constexpr (kGathers) {
       gather_tokens(args);
     } else if constexpr (Format::kCopiesScales) {

@@ -72,6 +72,8 @@ class StagedRows {
       const int columns = lesser(kColumns - first, 64);
       PW_UNROLL
       for (int column = 0; column < columns; column += 16) {
+        // Without this branch, ptxas would interleave so many gates that GELU spills.
+        if (kGated && first + column >= work.tokens.count) break;
         u32 pairs[4];
         finish(first + column, &pairs[0]);
         finish(first + column + 8, &pairs[2]);
@@ -123,6 +125,18 @@ class StagedRows {
   ptx::SharedAddress staging_;
   int first_row_;
 };
+
+template <class Sums>
+PW_INLINE void write_bare(const Problem& problem, const Work& work, StagedRows rows,
+                          const Sums& sums) {
+  rows.write(problem, work, [&](int column, u32* pairs) {
+    PW_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int i = (column / 2) + (2 * half);
+      pairs[half] = ptx::pack<kConfig.form.out_type>(sums[i], sums[i + 1]);
+    }
+  });
+}
 
 class RowWriter {
  public:

@@ -23,10 +23,11 @@ constexpr int kCluster = kConfig.shape.cluster;
 constexpr bool kTokenRows = kConfig.shape.token_rows;
 constexpr bool kGated = kConfig.form.fusion.gate != Gate::kNone;
 constexpr bool kGathers = kConfig.form.fusion.gathers;
+constexpr bool kHasTerms = !kGated && !kConfig.form.fusion.bare;
 constexpr int kTileTokens = kConfig.shape.tile_tokens();
 constexpr int kTileChannels = kConfig.shape.tile_channels();
 constexpr int kPanelDepth = 128 / operand_bytes(kConfig.form.type);
-constexpr HopperLayout kLayout{kConfig.shape};
+constexpr HopperLayout kLayout{kConfig.shape, kConfig.form.fusion.bare};
 
 using TokenRows = Tile<kTileTokens, kPanels * 128>;
 
@@ -42,7 +43,7 @@ struct Stage {
 
 /// What finishes the sums of a tile.
 struct TileTerms {
-  static constexpr int kBytes = HopperLayout{kConfig.shape}.term_bytes();
+  static constexpr int kBytes = kLayout.term_bytes();
 
   ptx::SharedAddress base;
 

@@ -35,6 +35,8 @@ struct Fusion {
   Gate gate;
   /// Whether each row of the activations is at an offset of its own.
   bool gathers;
+  /// Whether it leaves out the terms, and so may have room for another stage.
+  bool bare;
 
   friend constexpr bool operator==(const Fusion&, const Fusion&) = default;
 };
