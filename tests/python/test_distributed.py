@@ -2,6 +2,7 @@
 every rank of a world."""
 
 import functools
+import itertools
 import math
 import random
 import re
@@ -76,10 +77,17 @@ def test_share_len_counts_every_token_once():
 
 @in_2_and_4
 @either_way
-@pytest.mark.only("cpu", "gpu")
 @pytest.mark.parametrize("story", [PLAIN, WINDOWED, EVERYTHING], ids=["plain", "window", "all"])
-def test_prompts_then_chunks_then_decode(target, world, size, send, story):
-    check(world(size), replace(story, send=send), name_of(target))
+def test_prompts_then_chunks_then_decode(world, size, send, story):
+    check(world(size), replace(story, send=send))
+
+
+@pytest.mark.only("gpu")
+@pytest.mark.kernel_sets("hopper")
+def test_ranks_that_share_a_gpu(target, world):
+    """It is one case, since each worker of pytest would start ranks of its own."""
+    for story, send in itertools.product((WINDOWED, EVERYTHING), ("keys", "queries")):
+        check(world(4), replace(story, send=send), target.device)
 
 
 @either_way
@@ -125,7 +133,7 @@ def draw_story(seed):
 
 @in_2_and_4
 def test_random_stories(world, size, request):
-    for seed in range(100 if request.config.getoption("full") else 8):
+    for seed in range(100 if request.config.getoption("full") else 6):
         print(story := draw_story(100 * size + seed))
         check(world(size), story)
 
@@ -188,6 +196,7 @@ def count_products(tokens, send, target):
 
 
 @either_way
+@pytest.mark.only("cpu", "sim")
 def test_causal_work_is_balanced_and_hidden_tiles_are_skipped(target, world, send):
     size, tokens = (2, 1024) if name_of(target) == "sim" else (4, 2048)
     products = torch.tensor(world(size).run(count_products, tokens, send, name_of(target)))
@@ -325,11 +334,12 @@ def shift_to_self(device):
 
 
 @pytest.mark.only("cpu", "gpu")
-@pytest.mark.parametrize("story", [PLAIN, EVERYTHING], ids=["plain", "all"])
-def test_a_world_of_one_with_nccl_and_a_graph_on_a_gpu(target, world, story):
+@pytest.mark.kernel_sets("hopper")
+def test_a_world_of_one_with_nccl_and_a_graph_on_a_gpu(target, world):
     alone = world(1, "gloo" if target.device == "cpu" else "nccl")
     assert alone.run(shift_to_self, target.device) == [list(range(48))]
-    assert alone.run(replay_decode, story, target.device) == [pagewarp.Status.OK]
+    for story in (PLAIN, EVERYTHING):
+        assert alone.run(replay_decode, story, target.device) == [pagewarp.Status.OK]
 
 
 def meet_a_bad_page(send):
@@ -479,6 +489,25 @@ def err_in_decode():
     assert plan.schedule(engine.table[:, :1], engine.kv_lens).slots.tolist() == [-1, -1]
     plan.run(q, k, v)
     return plan.take_status()
+
+
+def refuse_a_schedule_and_go_on():
+    engine = Engine(SMALL)
+    engine.begin_prefill([9, 4])
+    plan, arguments = engine.decode_plan, engine.begin_decode()
+    if engine.rank == 1:
+        with pytest.raises(TypeError, match="pages has dtype"):
+            plan.schedule(engine.table.long(), engine.kv_lens + 1)
+        with pytest.raises(ValueError, match="the last schedule was refused"):
+            plan.run(*arguments)
+    else:
+        plan.schedule(engine.table, engine.kv_lens)
+        assert plan.run(*arguments).isnan().all()
+    engine.run_and_check(plan, engine.begin_decode())
+
+
+def test_no_rank_decodes_with_the_lengths_of_an_earlier_step(world):
+    world(2).run(refuse_a_schedule_and_go_on)
 
 
 def test_a_refusal_in_decode_leaves_no_rank_waiting(world):

@@ -53,6 +53,7 @@ class DecodePlan(Plan):
         most, device = self._max_requests, self._device
         self._local = self._new_local_plan(max_query_tokens=most, max_query_len=1)
         self._requests: int | None = None
+        self._was_refused = False
         # A graph keeps addresses, so whatever outlasts `schedule` is written in place.
         self._query_indptr = torch.arange(most + 1, dtype=torch.int32, device=device)
         self._reach, self._kv_lens = torch.zeros(2, most, dtype=torch.int32, device=device)
@@ -72,6 +73,7 @@ class DecodePlan(Plan):
             call overwrites these tensors.
         """
         operation = f"{self._NAME}.schedule"
+        self._was_refused = True  # Until it has passed: the other ranks may go on without this one.
         check_tensor(operation, "kv_lens", kv_lens, torch.int32, self._device, requests=None)
         requests, size = len(kv_lens), self._ranks.size
         check_most(operation, "requests", requests, "max_requests", self._max_requests)
@@ -86,7 +88,7 @@ class DecodePlan(Plan):
             BlockTable(pages, torch.add(index, 1, out=self._kv_lens[:requests])),
             window_left=None if window is None else window // size,
         )
-        self._requests = requests
+        self._requests, self._was_refused = requests, False
         self._reach[:requests].copy_(reach)
         share = Share(*(tensor[:requests] for tensor in self._share))
         share.positions.copy_(last.clamp(min=0))
@@ -111,10 +113,15 @@ class DecodePlan(Plan):
         out: Tensor | None,
         options: Mapping[str, Any],
     ) -> tuple[Tensor, Tensor]:
-        if (requests := self._requests) is None:
+        requests = self._requests
+        if self._was_refused:  # The others have scheduled a request for each query.
+            requests = len(q) if isinstance(q, Tensor) and q.ndim == 3 else requests
+        if requests is None:
             raise ValueError(f"{operation}: nothing is scheduled; call schedule first")
         message = self._state_parcel.new(requests, self._device)
         try:
+            if self._was_refused:
+                raise ValueError(f"{operation}: the last schedule was refused; call it again")
             layer = self._read_layer(operation, requests, q, k, v, out, options)
             self._attend(layer, State(*self._state_parcel.open(message, requests)))
         except Exception:
