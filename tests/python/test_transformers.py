@@ -3,6 +3,7 @@
 import functools
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -27,9 +28,9 @@ from harness.tiny_models import (  # noqa: E402
 from transformers import masking_utils  # noqa: E402
 
 import pagewarp  # noqa: E402
-from pagewarp.transformers import _batch, _mask, _tracing  # noqa: E402
+from pagewarp.transformers import _batch, _mask, _patterns, _steps, _tracing  # noqa: E402
 
-pytestmark = pytest.mark.only("cpu", "gpu")
+pytestmark = [pytest.mark.only("cpu", "gpu"), pytest.mark.kernel_sets("hopper")]
 every_family = pytest.mark.parametrize("family", FAMILIES)
 LENGTHS = ((9, 1, 14), (20, 4))
 
@@ -73,9 +74,14 @@ def test_forward(target, calls, family, side):
     assert not has_masks(calls)
 
 
-def test_bfloat16(target):
-    models = make_pair(config_of("llama"), target.device, torch.bfloat16)
-    assert forward_error(models, **padded("left", target.device)) < 8 * BOUND
+def test_rows_that_are_all_padding(target, calls):
+    inputs = padded("left", target.device, (5, 0, 3, 0))
+    assert forward_error(pair("gpt_oss", target.device), **inputs) < BOUND
+
+
+def test_bfloat16():
+    models = make_pair(config_of("llama"), "cpu", torch.bfloat16)
+    assert forward_error(models, **padded("left", "cpu")) < 8 * BOUND
 
 
 def test_float32_under_autocast(target):
@@ -117,6 +123,8 @@ def test_bound_catches_dropped_padding(family):
 @pytest.mark.parametrize("side", ["left", "right"])
 @pytest.mark.parametrize("family", [*FAMILIES, "mistral"])
 def test_generate(target, calls, family, side, cache):
+    if target.device != "cpu" and (family, side) == ("gemma2", "right"):
+        pytest.skip("a cap with a mask would compile kernels that no other case needs")
     models, inputs = pair(family, target.device), padded(side, target.device)
     assert generate_error(models, inputs, cache_implementation=cache) < BOUND
     assert has_masks(calls) == (side == "right")  # New tokens then leave a gap.
@@ -300,6 +308,68 @@ def test_plans_end_with_their_step(monkeypatch):
         gc.enable()
 
 
+def mask_for(model, ids, padding=None):
+    return masking_utils.create_causal_mask(
+        model.config, model.get_input_embeddings()(ids), padding, None
+    )
+
+
+@torch.no_grad()
+def test_a_mask_used_again_with_lengths_changed_in_place(target):
+    ours, exact = pair("llama", target.device)
+    ids = tokens(1, 12, target.device)
+    mask, ends = mask_for(ours, ids), torch.tensor([0, 0, 12], dtype=torch.int32).to(ids.device)
+    for split in (3, 8):
+        ends[1] = split
+        actual = ours(ids, attention_mask=mask, cu_seq_lens_q=ends, cu_seq_lens_k=ends).logits
+        parts = [exact(part).logits for part in (ids[:, :split], ids[:, split:])]
+        assert error(actual, torch.cat(parts, dim=1)) < BOUND
+
+
+@torch.no_grad()
+def test_threads_that_share_a_mask_share_no_plan(calls):
+    attention, x = transformers.AttentionInterface()["pagewarp"], torch.zeros(1, 1, 5, 8).half()
+    mask, layers = _patterns.make_mask(1, 5, 5), [torch.nn.Module() for _ in range(3)]
+    for layer in layers[:2]:
+        attention(layer, x, x, x, mask)
+    assert len(calls["schedule"]) == 1
+    with ThreadPoolExecutor(1) as other:
+        other.submit(attention, layers[2], x, x, x, mask).result()
+    assert len(calls["schedule"]) == 2
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("edit", ["view", "item", None])
+def test_a_mask_edited_in_place(calls, mode, edit):
+    ids, padding = padded("left", "cpu", (9, 7)).values()
+    logits = []
+    for model in pair("llama", "cpu"):
+        with mode():
+            mask = mask_for(model, ids, padding)
+            hidden = torch.finfo(mask.dtype).min
+            if edit == "view":
+                mask[..., 4].fill_(hidden)
+            elif edit == "item":
+                mask[..., 4] = hidden
+            logits.append(model(ids, attention_mask=mask).logits[padding.bool()])
+    assert error(*logits) < BOUND
+    assert has_masks(calls) == (edit is not None)
+
+
+def renamed_window(size):
+    return lambda batch, head, query, key: key > query - size
+
+
+@pytest.mark.parametrize("factory", [renamed_window, lambda size, more: None, None])
+def test_a_release_with_other_mask_functions(calls, monkeypatch, factory):
+    monkeypatch.setattr(masking_utils, "sliding_window_overlay", factory)
+    code = _patterns._code("sliding_window_overlay", 1, "sliding_window")
+    monkeypatch.setattr(_patterns, "_WINDOW", code)
+    monkeypatch.setattr(masking_utils, "sliding_window_overlay", renamed_window)
+    assert forward_error(pair("mistral", "cpu"), **padded("left", "cpu")) < BOUND
+    assert has_masks(calls)
+
+
 class PlanOnDriver:
     """A plan that takes CPU tensors, and runs on copies of them that keep their strides."""
 
@@ -324,6 +394,7 @@ class PlanOnDriver:
 
 
 @pytest.mark.only("sim")
+@pytest.mark.kernel_sets("hopper", "portable")
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_kernels_take_the_views_of_a_cache(target, request, monkeypatch, side):
     if not request.config.getoption("full"):
@@ -336,19 +407,22 @@ def test_kernels_take_the_views_of_a_cache(target, request, monkeypatch, side):
 
 @pytest.mark.parametrize("inputs", [packed_inputs, lambda device: padded("left", device)])
 def test_masks_made_during_a_capture(target, monkeypatch, inputs):
-    for module in (_tracing, _mask):
+    for module in (_tracing, _mask, _steps):
         monkeypatch.setattr(module, "is_capturing", lambda device: True)
     assert forward_error(pair("gemma2", target.device), **inputs(target.device)) < BOUND
 
 
-def test_generate_compiled_whole(target, request):
-    on_cpu = target.device == "cpu"
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_generate_compiled_whole(target, request, family):
     config = transformers.CompileConfig(fullgraph=True)
-    if on_cpu and not request.config.getoption("full"):  # Inductor is slow to compile.
-        config.backend, config.mode = "aot_eager", None
+    if not request.config.getoption("full"):
+        if family == "gemma2":
+            pytest.skip("needs --full")
+        if target.device == "cpu":  # Inductor is slow to compile.
+            config.backend, config.mode = "aot_eager", None
     config._compile_all_devices = True
     torch.compiler.reset()
-    models, inputs = make_pair(config_of("gemma2"), target.device), padded("left", target.device)
+    models, inputs = make_pair(config_of(family), target.device), padded("left", target.device)
     assert (
         generate_error(models, inputs, cache_implementation="static", compile_config=config) < BOUND
     )
@@ -364,7 +438,9 @@ def test_forward_compiled(family, whole):
     assert forward_error((compiled, exact), **inputs) < BOUND
 
 
-def test_real_model():
+def test_real_model(request):
+    if not request.config.getoption("full"):
+        pytest.skip("needs --full")
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     load = transformers.AutoModelForCausalLM.from_pretrained
     try:

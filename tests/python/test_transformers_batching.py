@@ -1,6 +1,8 @@
 """transformers' continuous batching on pagewarp, against eager attention on each request alone."""
 
 import dataclasses
+import importlib
+import sys
 
 import pytest
 import torch
@@ -8,13 +10,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 transformers = pytest.importorskip("transformers")
 
+from harness import tiny_models  # noqa: E402
 from harness.tiny_models import FAMILIES, config_of, make_pair, pair, poison_new_tensors, tokens  # noqa: E402
 from transformers.generation.continuous_batching import continuous_api, model_runner  # noqa: E402
 
 import pagewarp  # noqa: E402
 from pagewarp.transformers import _forward, _manager  # noqa: E402
 
-pytestmark = pytest.mark.only("cpu", "gpu")
+pytestmark = [pytest.mark.only("cpu", "gpu"), pytest.mark.kernel_sets("hopper")]
 STEPS = 7
 BOUND = 0.03  # On the logarithm of a probability.
 _PROMPT = tokens(1, 45, "cpu")[0].tolist()
@@ -116,6 +119,47 @@ def test_other_names_are_left_alone(schedules):
     assert not schedules
 
 
+def generates_with_padding(models):
+    return tiny_models.generate_error(models, tiny_models.padded("left", "cpu")) < tiny_models.BOUND
+
+
+def test_generate_never_loses_its_padding_to_a_manager():
+    ours, _ = models = make_pair(config_of("llama"), "cpu")
+    ours.init_continuous_batching(**settings())
+    if ours.config._attn_implementation != "pagewarp":
+        with pytest.raises(RuntimeError, match="the model is set up for continuous batching"):
+            generates_with_padding(models)
+        ours.set_attn_implementation("pagewarp")
+    assert generates_with_padding(models)
+
+
+@pytest.mark.parametrize("change", ["removed", "other parameters"])
+def test_a_release_without_the_private_functions(monkeypatch, change):
+    manager, mixin = transformers.ContinuousBatchingManager, transformers.GenerationMixin
+    monkeypatch.setattr(manager, "switch_to_cb_friendly_attn", lambda self, name: None)
+    if change == "removed":
+        monkeypatch.delattr(manager, "switch_to_cb_friendly_attn")
+    monkeypatch.setitem(sys.modules, _manager._SETTINGS.rstrip(":"), None)
+    monkeypatch.setattr(mixin, "init_continuous_batching", lambda self, **_: "started")
+    importlib.reload(_manager).admit_pagewarp()
+    ours, exact = models = pair("llama", "cpu")
+    with pytest.raises(RuntimeError, match="continuous batching is not supported in transformers"):
+        ours.generate_batch(PROMPTS, **settings())
+    assert exact.init_continuous_batching() == "started"
+    assert generates_with_padding(models)
+
+
+@pytest.mark.parametrize(
+    "keywords", [{"cache": object()}, {"block_table": torch.zeros(1, 1)}], ids=["cache", "table"]
+)
+def test_a_release_with_other_keywords(keywords):
+    x, ends = torch.zeros(1, 1, 1, 8).half(), torch.arange(2)
+    with pytest.raises(RuntimeError, match="continuous batching is not supported in transformers"):
+        _forward.attention(
+            torch.nn.Module(), x, x, x, cu_seq_lens_q=ends, cu_seq_lens_k=ends, **keywords
+        )
+
+
 class NoWaiting(TorchDispatchMode):
     """Fails on what would make the host wait for a GPU, or copy to it."""
 
@@ -161,7 +205,8 @@ def test_compiled_steps(request):
         pytest.skip("needs --full")
     torch.compiler.reset()
     config = transformers.CompileConfig(backend="aot_eager", mode=None, dynamic=True)
-    compiled = {"varlen_compile_config": config, "decode_compile_config": config}
+    whole = dataclasses.replace(config, fullgraph=True)  # As `default_compile_level` asks.
+    compiled = {"varlen_compile_config": whole, "decode_compile_config": config}
     assert (
         batch_error(make_pair(config_of("llama"), "cpu"), use_cuda_graph=False, **compiled) < BOUND
     )
@@ -169,6 +214,9 @@ def test_compiled_steps(request):
 
 @pytest.mark.only("gpu")
 @pytest.mark.parametrize("family", FAMILIES)
-def test_cuda_graphs(target, family):
+def test_cuda_graphs(target, monkeypatch, family):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
     sizes = {"q_padding_interval_size": 16, "kv_padding_interval_size": 64}
     assert batch_error(pair(family, target.device), use_cuda_graph=True, **sizes) < BOUND
+    assert replays

@@ -9,5 +9,5 @@ __all__: list[str] = []
 AttentionInterface.register(_manager.NAME, _forward.attention)
 AttentionMaskInterface.register(_manager.NAME, _patterns.make_mask)
 if _manager.PAGED_NAME != _manager.NAME:
-    AttentionInterface.register(_manager.PAGED_NAME, _forward.attention)
+    AttentionInterface.register(_manager.PAGED_NAME, _forward.paged_attention)
 _manager.admit_pagewarp()

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import torch
+import transformers
 
 from pagewarp.transformers._tracing import uncompiled
 
@@ -49,6 +50,13 @@ def require_supported(module: torch.nn.Module, dropout: float, kwargs: Mapping[s
                 f"{PREFIX}: {name} is given, so the model {effect}, which is not supported; "
                 f"{USE_EAGER}"
             )
+
+
+def refuse_release() -> NoReturn:
+    raise RuntimeError(
+        f"{PREFIX}: continuous batching is not supported in transformers "
+        f"{transformers.__version__}; use generate, or transformers 5.17 or 5.27"
+    )
 
 
 def refuse_gradient() -> NoReturn:

@@ -7,43 +7,28 @@ has done so, unless there is a block table, and has picked this layer's entry of
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
 
-from pagewarp._attention import AttentionPlan, BlockTable
+from pagewarp._attention import BlockTable
 from pagewarp._kv_cache import append_kv
 from pagewarp.transformers import _batch, _requests
-from pagewarp.transformers._batch import Schedules, Scores
-from pagewarp.transformers._checks import PREFIX
-from pagewarp.transformers._tracing import is_capturing, uncompiled
+from pagewarp.transformers._batch import Scores
+from pagewarp.transformers._checks import PREFIX, refuse_release
+from pagewarp.transformers._steps import step_of
+from pagewarp.transformers._tracing import uncompiled
 
 
-@dataclass
-class _Step:
-    """What the layers of one pass through the model share."""
-
-    captured: bool
-    layers: set[int] = field(default_factory=set)
-    schedules: Schedules = field(default_factory=dict)
-    decodes: dict[tuple[object, ...], tuple[AttentionPlan, Tensor]] = field(default_factory=dict)
+def is_step(kwargs: Mapping[str, Any]) -> bool:
+    """One sign is enough: taken for another batch, a step would attend to its new keys alone."""
+    return "write_index" in kwargs or "block_table" in kwargs or kwargs.get("cache") is not None
 
 
-@uncompiled
-def _step_of(module: Any, cu_seq_lens_q: Tensor) -> _Step:
-    """The step is kept on the view that the manager makes for each batch, and ends with it.
-
-    A batch is passed again to capture it, so a layer that comes twice starts a new step.
-    """
-    captured = is_capturing(cu_seq_lens_q.device)
-    step: _Step | None = vars(cu_seq_lens_q).get("_pagewarp_step")
-    if step is None or step.captured != captured or id(module) in step.layers:
-        step = vars(cu_seq_lens_q)["_pagewarp_step"] = _Step(captured)
-    step.layers.add(id(module))
-    return step
+def _require(kwargs: Mapping[str, Any], *names: str) -> None:
+    if not all(name in kwargs for name in names):
+        refuse_release()
 
 
 def _window_left(module: Any, kwargs: Mapping[str, Any]) -> int | None:
@@ -55,14 +40,12 @@ def _window_left(module: Any, kwargs: Mapping[str, Any]) -> int | None:
     return window - 1 if window else None
 
 
-def _from_cache(layer: int, key: Tensor, value: Tensor, kwargs: dict[str, Any]) -> tuple[Any, Any]:
+def _from_cache(module: Any, key: Tensor, value: Tensor, kwargs: dict[str, Any]) -> tuple[Any, Any]:
     """Does to the keys, the values and `kwargs` what a model of 5.27 has done."""
-    cache = kwargs["cache"]
+    _require(kwargs, "max_seqlen_q", "read_index", "write_index")
+    cache, layer = kwargs["cache"], module.layer_idx
     if not hasattr(cache, "layer_index_to_group_indices"):
-        raise RuntimeError(
-            f"{PREFIX}: the paged cache of transformers {transformers.__version__} is not "
-            "supported with this model; use transformers 5.17 or 5.27"
-        )
+        refuse_release()
     if isinstance(kwargs["cu_seq_lens_k"], dict):
         kind = "full_attention" if cache.sliding_windows[layer] == 1 else "sliding_attention"
         kwargs["cu_seq_lens_k"] = kwargs["cu_seq_lens_k"][kind]
@@ -90,10 +73,11 @@ def _decode(
     module: Any, query: Tensor, key: Tensor, value: Tensor, scores: Scores, kwargs: dict[str, Any]
 ) -> Tensor:
     """Writes each request's one new token to the cache, and reads the pages in place."""
+    _require(kwargs, "k_cache", "v_cache")
     q, k, v = map(_batch.by_token, (query, key, value))
     table, k_cache, v_cache = kwargs["block_table"], kwargs["k_cache"], kwargs["v_cache"]
     window_left = _window_left(module, kwargs)
-    decodes = _step_of(module, kwargs["cu_seq_lens_q"]).decodes
+    decodes = step_of(kwargs["cu_seq_lens_q"], module, q.device).decodes
     name = (*_batch.layer_shape(q, k, v), table.data_ptr(), window_left)
     if name not in decodes:
         kv_lens, page_size = kwargs["cu_seq_lens_k"].diff(), k_cache.shape[1]
@@ -110,8 +94,9 @@ def _decode(
 def attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, scores: Scores, kwargs: dict[str, Any]
 ) -> Tensor:
+    _require(kwargs, "cu_seq_lens_q", "cu_seq_lens_k")
     if kwargs.get("cache") is not None:
-        key, value = _from_cache(module.layer_idx, key, value, kwargs)
+        key, value = _from_cache(module, key, value, kwargs)
     if not isinstance(kwargs["cu_seq_lens_k"], Tensor):
         raise ValueError(
             f"{PREFIX}: {type(module).__name__} has not updated the paged cache, so the model "
@@ -123,7 +108,9 @@ def attend(
     batch = _requests.listed(cu_seq_lens_q, kwargs["cu_seq_lens_k"], query.device)._replace(
         causal=True,
         window_left=_window_left(module, kwargs),
-        max_query_len=1 if kwargs["max_length_q"] == 1 else None,
+        max_query_len=1 if kwargs.get("max_length_q") == 1 else None,
     )
-    schedules = None if torch.compiler.is_compiling() else _step_of(module, cu_seq_lens_q).schedules
+    schedules = None
+    if not torch.compiler.is_compiling():  # The manager makes a new view for each batch.
+        schedules = step_of(cu_seq_lens_q, module, query.device).schedules
     return _batch.attend(query, key, value, batch, scores, schedules)

@@ -35,7 +35,7 @@ def _listed(
             "neither causal nor full; pack by position_ids alone, or by a 4-D attention_mask"
         )
     batch = batch._replace(causal=mask.batch.causal, window_left=mask.batch.window_left)
-    return batch, mask.schedules(lengths)
+    return batch, mask.schedules(module, *lengths)
 
 
 def _describe(
@@ -44,6 +44,8 @@ def _describe(
     """The layer's requests, and the plans of earlier layers that had the same."""
     rows, _, queries, _ = query.shape
     keys = key.shape[2]
+    if isinstance(mask, Mask) and mask.may_be_edited():
+        mask = mask.additive()
     if kwargs.get("cu_seq_lens_q") is not None:
         return _listed(module, query, mask, kwargs)
     if mask is None:
@@ -52,7 +54,7 @@ def _describe(
     if not isinstance(mask, Mask):
         return _requests.dense(mask, rows, queries, keys), None
     if mask.shape == (rows, 1, queries, keys):
-        return mask.batch, mask.schedules()
+        return mask.batch, mask.schedules(module)
     return _requests.dense(mask.additive(), rows, queries, keys), None
 
 
@@ -87,9 +89,19 @@ def attention(
     scores = Scores(
         scaling, kwargs.get("softcap") or None, None if sinks is None else sinks.detach().float()
     )
-    if "write_index" in kwargs:
+    if _continuous.is_step(kwargs):
         out = _continuous.attend(module, q, k, v, scores, kwargs)
     else:
         batch, schedules = _describe(module, q, k, attention_mask, kwargs)
         out = _batch.attend(q, k, v, batch, scores, schedules)
     return (_checks.forbid_backward(out, *tracked) if may_need_gradient else out), None
+
+
+def paged_attention(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    """Under this name a model makes no mask, so any other batch would lose its padding."""
+    if not _continuous.is_step(kwargs):
+        raise RuntimeError(
+            f"{PREFIX}: the model is set up for continuous batching; stop its manager, or call "
+            'model.set_attn_implementation("pagewarp"), before forward or generate'
+        )
+    return attention(*args, **kwargs)

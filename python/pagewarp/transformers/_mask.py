@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
 from pagewarp.transformers._batch import Batch, Schedules
+from pagewarp.transformers._steps import step_of
 from pagewarp.transformers._tracing import is_capturing
 
 
@@ -31,28 +32,31 @@ class Mask:
         )
         self._arguments = arguments
         self._additive: torch.Tensor | None = None
-        self._schedules: Schedules = {}
-        self._lengths: tuple[object, object] = (None, None)
         self._captured = not torch.compiler.is_compiling() and self._is_capturing()
 
     def _is_capturing(self) -> bool:
         return is_capturing(self.batch.query_indptr.device)
 
-    def schedules(self, lengths: tuple[object, object] = (None, None)) -> Schedules | None:
+    def schedules(self, layer: object, *lengths: object) -> Schedules | None:
         """The plans of earlier layers that were given the same `cu_seq_lens_q` and `_k`.
 
         None if the mask was made outside the graph being captured, which must not lean on it.
         """
         if torch.compiler.is_compiling() or self._captured != self._is_capturing():
             return None
-        if lengths[0] is not self._lengths[0] or lengths[1] is not self._lengths[1]:
-            self._lengths, self._schedules = lengths, {}
-        return self._schedules
+        return step_of(self, layer, self.batch.query_indptr.device, *lengths).schedules
 
     def additive(self) -> torch.Tensor:
         if self._additive is None:
-            self._additive = masking_utils.eager_mask(**self._arguments)
+            with torch.inference_mode(False):  # Or the tensor would not count its changes.
+                self._additive = masking_utils.eager_mask(**self._arguments)
         return self._additive
+
+    def may_be_edited(self) -> bool:
+        """Whether the additive tensor may have been changed in place, away from `batch`."""
+        if self._additive is None:
+            return False
+        return torch.compiler.is_compiling() or self._additive._version > 0
 
     def to(self, *args: Any, **kwargs: Any) -> Mask | torch.Tensor:
         """A move leaves it as it is, since each layer takes the requests to its own device."""
@@ -81,5 +85,5 @@ def _forward_operator(name: str) -> None:
 for _name in ("add", "sub", "mul", "truediv"):
     _forward_operator(f"__{_name}__")
     _forward_operator(f"__r{_name}__")
-for _name in ("getitem", "neg", "eq", "ne", "lt", "le", "gt", "ge"):
+for _name in ("getitem", "setitem", "neg", "eq", "ne", "lt", "le", "gt", "ge"):
     _forward_operator(f"__{_name}__")

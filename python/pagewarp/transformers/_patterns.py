@@ -14,16 +14,22 @@ from pagewarp.transformers._mask import Mask
 from pagewarp.transformers._tracing import may_wait, uncompiled
 
 
-def _code(factory: str, *arguments: object) -> object:
-    """The code that all of a factory's closures share, if this release has the factory."""
-    make = getattr(masking_utils, factory, None)
-    return make(*arguments).__code__ if make else object()
+def _code(factory: str, arguments: int, *captured: str) -> object:
+    """The code that all of a factory's closures share, if this release has it with those variables.
+
+    Otherwise it matches no predicate, and the mask is built in full.
+    """
+    try:
+        code = getattr(masking_utils, factory)(*[1] * arguments).__code__
+    except (AttributeError, TypeError):
+        return object()
+    return code if set(code.co_freevars) == set(captured) else object()
 
 
-_ALL_OF = _code("and_masks")
-_WINDOW = _code("sliding_window_overlay", 1)
-_PACKED = _code("packed_sequence_mask_function", None)
-_BY_POSITION = _code("remap_positions_for_packed_sequence", None, None)
+_ALL_OF = _code("and_masks", 0, "mask_functions")
+_WINDOW = _code("sliding_window_overlay", 1, "sliding_window")
+_PACKED = _code("packed_sequence_mask_function", 1, "packed_sequence_mask")
+_BY_POSITION = _code("remap_positions_for_packed_sequence", 2, "mask_function", "position_ids")
 
 
 @dataclass
