@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Compiles, checks and times variants of the attention kernels on the benchmark's cases.
+"""Compiles, checks and times variants of the kernels on the benchmark's cases.
 
 Each line of FILE is `CASE_GLOB TUNE [KERNEL_DIR]`, the values for PAGEWARP_TUNE and
 PAGEWARP_KERNEL_DIR, with "-" for the default. "#" starts a comment. The variants of a case are
@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from pagewarp.bench._cases import AttentionCase, select_cases
+from pagewarp.bench._cases import AttentionCase, OperationCase, select_cases
 from pagewarp.bench._report import Measurement, describe
 from pagewarp.bench._workload import environment
 
@@ -38,10 +38,11 @@ class Variant:
         return {name: None if value == "-" else value for name, value in values.items()}
 
 
-Sweep = dict[AttentionCase, list[Variant]]
+Case = AttentionCase | OperationCase
+Sweep = dict[Case, list[Variant]]
 
 
-def report(case: AttentionCase, variant: Variant, text: object) -> None:
+def report(case: Case, variant: Variant, text: object) -> None:
     print(f"{case.name:28} {text}  {variant}", flush=True)
 
 
@@ -53,9 +54,9 @@ def read_sweep(path: Path) -> Sweep:
             continue
         if len(fields) not in (2, 3):
             raise ValueError(f"{path}:{number}: expected CASE_GLOB TUNE [KERNEL_DIR]")
-        cases = [case for case in select_cases(fields[:1]) if isinstance(case, AttentionCase)]
+        cases = [case for case in select_cases(fields[:1]) if isinstance(case, Case)]
         if not cases:
-            raise ValueError(f"{path}:{number}: {fields[0]!r} matches no attention case")
+            raise ValueError(f"{path}:{number}: {fields[0]!r} matches no case of a kernel")
         for case in cases:
             sweep.setdefault(case, []).append(Variant(*fields[1:]))
     return sweep
@@ -72,20 +73,24 @@ def compile_kernel(kernel: Any, variant: Variant) -> str | None:
     return None
 
 
+def list_kernels(case: Case, arch: int) -> list[Any]:
+    from pagewarp._compile import attention_kernels  # noqa: PLC0415 (the timer starts first)
+    from pagewarp.bench._sweep.needs import kernels_of  # noqa: PLC0415
+
+    if not isinstance(case, AttentionCase):
+        return kernels_of(case, arch)
+    specs = case.kernel_specs()
+    return [k for spec in specs for k in attention_kernels(arch, case.kernel_set, **spec)]
+
+
 def compile_folder(sweep: Sweep, kernel_dir: str, arch: int) -> None:
     """Compiles the variants of one kernel folder, and drops those that fail from the sweep."""
-    from pagewarp._compile import attention_kernels  # noqa: PLC0415 (the timer starts first)
-
     pairs = [(case, v) for case in sweep for v in sweep[case] if v.kernel_dir == kernel_dir]
     failures, kernels, first_users = {}, {}, {}
     for case, variant in pairs:
         try:
             with environment(variant.variables()):
-                found = [
-                    kernel
-                    for spec in case.kernel_specs()
-                    for kernel in attention_kernels(arch, case.kernel_set, **spec)
-                ]
+                found = list_kernels(case, arch)
         except Exception as error:
             failures[case, variant] = describe(error)
             continue
@@ -110,10 +115,15 @@ def serve_timings(pipe: Connection, rounds: int, rest_seconds: float) -> None:
     import torch  # noqa: PLC0415
 
     from pagewarp.bench._attention import AttentionWorkload  # noqa: PLC0415
+    from pagewarp.bench._operations import workload_of  # noqa: PLC0415
     from pagewarp.bench._timing import GraphTimer  # noqa: PLC0415
 
-    def time_case(case: AttentionCase, variants: list[Variant]) -> None:
-        work = AttentionWorkload(case)
+    def time_case(case: Case, variants: list[Variant]) -> None:
+        work = (
+            AttentionWorkload(case)
+            if isinstance(case, AttentionCase)
+            else workload_of(case, "cuda")
+        )
         timers, best = {}, dict.fromkeys(variants, float("inf"))
         for variant in variants:
             pipe.send(("begin", variant))
@@ -157,7 +167,7 @@ class Timer:
             sys.exit("the timing process did not start")
         return name
 
-    def time_case(self, case: AttentionCase, variants: list[Variant]) -> int:
+    def time_case(self, case: Case, variants: list[Variant]) -> int:
         """Returns how many of the variants were timed."""
         waiting, timed, current = list(dict.fromkeys(variants)), 0, None
         self._pipe.send((case, waiting))
