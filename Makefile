@@ -68,7 +68,7 @@ test-install:
 test-all: test test-install build/nvrtc12
 	$(pytest) -n $(JOBS) --full
 	$(pytest) -n $(JOBS) --full --target=sim --simulator=$(simulator) \
-	  -k 'corrupt or sanitize or generate or transformers or distributed'
+	  -k 'corrupt or sanitize or generate or transformers or distributed or fusion'
 	PAGEWARP_NVRTC_LIBRARY=$(CURDIR)/build/nvrtc12/nvidia/cuda_nvrtc/lib/libnvrtc.so.12 \
 	  $(pytest) -n $(JOBS) tests/python/test_compile.py -k test_plan_compiles
 	$(with_nvrtc) cmake --workflow --preset sanitize
