@@ -57,7 +57,7 @@ test-cxx: cxx
 	$(with_nvrtc) ctest --preset release -j $(JOBS)
 
 test-cpu: package
-	$(pytest) -n $(JOBS) $(ARGS)
+	$(pytest) -n $(JOBS) --dist=worksteal $(ARGS)
 
 test-sim: package cxx
 	$(pytest) -n $(JOBS) --dist=worksteal --target=sim --simulator=$(simulator) $(ARGS)

@@ -64,10 +64,14 @@ def cpu_threads() -> int:
 
 
 def on_cpu(work: Workload, set_up: Callable[[], Candidate]) -> Measurement:
+    threads = torch.get_num_threads()
     torch.set_num_threads(cpu_threads())
-    candidate = set_up()
-    error = candidate.check(lambda: candidate.call(0))
-    return Measurement(cpu_time(lambda: candidate.call(0)), error, work.flops, work.bytes_moved)
+    try:
+        candidate = set_up()
+        error = candidate.check(lambda: candidate.call(0))
+        return Measurement(cpu_time(lambda: candidate.call(0)), error, work.flops, work.bytes_moved)
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _first_call(case: CostCase, variables: dict[str, str]) -> Measurement:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from pagewarp._text_files import one_line
+
 OURS = "pagewarp"
 HEADER = f"{'case':30} {'impl':19} {'us':>12} {'TFLOP/s':>8} {'GB/s':>7} {'error':>8}"
 
@@ -52,7 +54,7 @@ class Result:
 
 def describe(error: Exception) -> str:
     """One line, of bounded length."""
-    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:1200]
+    return one_line(f"{type(error).__name__}: {' '.join(str(error).split())}")
 
 
 def table(results: Sequence[Result]) -> str:

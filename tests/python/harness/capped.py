@@ -11,6 +11,7 @@ import warnings
 from pathlib import Path
 
 import pytest
+import torch
 
 from pagewarp import _native
 
@@ -59,6 +60,7 @@ def assert_clear(message, *parts):
 
 def _serve(attempt, inputs, seconds, mib, place, sender):
     os.environ["PAGEWARP_CPU_THREADS"] = "2"  # Each thread takes address space.
+    torch.set_num_threads(1)  # OpenMP would wait for threads that the fork left behind.
     used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     resource.setrlimit(resource.RLIMIT_AS, (used + (mib << 20),) * 2)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
