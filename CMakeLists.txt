@@ -48,6 +48,10 @@ target_include_directories(pagewarp PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(pagewarp PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+# Parsing these is over a third of the time that most sources take.
+set(common_headers <algorithm> <array> <bit> <cmath> <functional> <map> <memory> <mutex> <optional>
+                   <span> <stdexcept> <string> <vector>)
+target_precompile_headers(pagewarp PRIVATE ${common_headers})
 
 # A wheel holds the bindings alone.
 if(NOT SKBUILD)

@@ -8,6 +8,8 @@ find_package(tvm_ffi CONFIG REQUIRED)
 file(GLOB binding_sources CONFIGURE_DEPENDS *.cc)
 add_library(pagewarp_ffi MODULE ${binding_sources})
 target_link_libraries(pagewarp_ffi PRIVATE pagewarp::pagewarp tvm_ffi::shared)
+target_precompile_headers(pagewarp_ffi PRIVATE ${common_headers} <tvm/ffi/container/array.h>
+                                               <tvm/ffi/function.h>)
 set_target_properties(pagewarp_ffi PROPERTIES CXX_VISIBILITY_PRESET hidden
                                               VISIBILITY_INLINES_HIDDEN ON)
 

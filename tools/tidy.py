@@ -43,6 +43,7 @@ def host_commands(build: Path) -> Commands:
     """Configures a build of everything, and builds none of it."""
     options = [f"-DPAGEWARP_BUILD_{part}=ON" for part in ("TESTS", "EXAMPLES", "BINDINGS")]
     options += [f"-DPython_EXECUTABLE={sys.executable}", "-DCMAKE_CXX_SCAN_FOR_MODULES=OFF"]
+    options += ["-DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON"]  # Which would hide a missing include.
     configure = ["cmake", "-S", str(ROOT), "-B", str(build), *options]
     subprocess.run(configure, check=True, stdout=subprocess.DEVNULL)
     database = json.loads((build / "compile_commands.json").read_text())
