@@ -104,7 +104,7 @@ def _build(arguments: dict[str, Any]) -> Mask:
         real = None
     if (batch := _structured(arguments, real)) is not None:
         return Mask(batch, real is None, arguments)
-    visible = masking_utils.sdpa_mask(**arguments, allow_is_causal_skip=False)
+    visible: Any = masking_utils.sdpa_mask(**arguments, allow_is_causal_skip=False)  # Never None.
     rows, _, queries, keys = visible.shape
     return Mask(_requests.dense(visible, rows, queries, keys), False, arguments)
 
