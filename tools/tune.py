@@ -2,7 +2,8 @@
 """Compiles, checks and times variants of the kernels on the benchmark's cases.
 
 Each line of FILE is `CASE_GLOB TUNE [KERNEL_DIR]`, the values for PAGEWARP_TUNE and
-PAGEWARP_KERNEL_DIR, with "-" for the default. "#" starts a comment. The variants of a case are
+PAGEWARP_KERNEL_DIR, with "-" for the default. "#" starts a comment. The glob is matched against
+the built-in cases, or if none of them fits, against the sweep's shapes. The variants of a case are
 timed in turn, on the same inputs. A variant that fails, faults or hangs is reported and left out.
 """
 
@@ -14,12 +15,16 @@ import shlex
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from pagewarp.bench._cases import AttentionCase, OperationCase, select_cases
+from pagewarp.bench._cases import CASES, AttentionCase, OperationCase
 from pagewarp.bench._report import Measurement, describe
+from pagewarp.bench._sweep import every_shape
+from pagewarp.bench._sweep.needs import kernels_of
+from pagewarp.bench._sweep.shape import Shape
 from pagewarp.bench._workload import environment
 
 PTXAS_WARNING = re.compile(r"[1-9]\d* bytes spill|Performance Loss|injected|setmaxnreg.*ignored")
@@ -38,27 +43,32 @@ class Variant:
         return {name: None if value == "-" else value for name, value in values.items()}
 
 
-Case = AttentionCase | OperationCase
-Sweep = dict[Case, list[Variant]]
+Sweep = dict[Shape, list[Variant]]
 
 
-def report(case: Case, variant: Variant, text: object) -> None:
-    print(f"{case.name:28} {text}  {variant}", flush=True)
+def report(shape: Shape, variant: Variant, text: object) -> None:
+    print(f"{shape.name:28} {text}  {variant}", flush=True)
 
 
 def read_sweep(path: Path) -> Sweep:
     sweep: Sweep = {}
+    built_in = [
+        Shape(case.name, case, "built-in")
+        for case in CASES
+        if isinstance(case, AttentionCase | OperationCase)
+    ]
+    tables = built_in, every_shape()
     for number, line in enumerate(path.read_text().splitlines(), 1):
         fields = shlex.split(line, comments=True)
         if not fields:
             continue
         if len(fields) not in (2, 3):
             raise ValueError(f"{path}:{number}: expected CASE_GLOB TUNE [KERNEL_DIR]")
-        cases = [case for case in select_cases(fields[:1]) if isinstance(case, Case)]
-        if not cases:
+        matches = ([s for s in table if fnmatchcase(s.name, fields[0])] for table in tables)
+        if not (shapes := next(filter(None, matches), None)):
             raise ValueError(f"{path}:{number}: {fields[0]!r} matches no case of a kernel")
-        for case in cases:
-            sweep.setdefault(case, []).append(Variant(*fields[1:]))
+        for shape in shapes:
+            sweep.setdefault(shape, []).append(Variant(*fields[1:]))
     return sweep
 
 
@@ -73,28 +83,18 @@ def compile_kernel(kernel: Any, variant: Variant) -> str | None:
     return None
 
 
-def list_kernels(case: Case, arch: int) -> list[Any]:
-    from pagewarp._compile import attention_kernels  # noqa: PLC0415 (the timer starts first)
-    from pagewarp.bench._sweep.needs import kernels_of  # noqa: PLC0415
-
-    if not isinstance(case, AttentionCase):
-        return kernels_of(case, arch)
-    specs = case.kernel_specs()
-    return [k for spec in specs for k in attention_kernels(arch, case.kernel_set, **spec)]
-
-
 def compile_folder(sweep: Sweep, kernel_dir: str, arch: int) -> None:
     """Compiles the variants of one kernel folder, and drops those that fail from the sweep."""
-    pairs = [(case, v) for case in sweep for v in sweep[case] if v.kernel_dir == kernel_dir]
+    pairs = [(shape, v) for shape in sweep for v in sweep[shape] if v.kernel_dir == kernel_dir]
     failures, kernels, first_users = {}, {}, {}
-    for case, variant in pairs:
+    for shape, variant in pairs:
         try:
             with environment(variant.variables()):
-                found = list_kernels(case, arch)
+                found = kernels_of(shape.case, arch)
         except Exception as error:
-            failures[case, variant] = describe(error)
+            failures[shape, variant] = describe(error)
             continue
-        kernels[case, variant] = found
+        kernels[shape, variant] = found
         first_users = dict.fromkeys(found, variant) | first_users
     # The environment belongs to the process, so it stays still while the threads run.
     with (
@@ -105,49 +105,48 @@ def compile_folder(sweep: Sweep, kernel_dir: str, arch: int) -> None:
     for pair, found in kernels.items():
         if failure := next(filter(None, (jobs[kernel].result() for kernel in found)), None):
             failures[pair] = failure
-    for (case, variant), failure in failures.items():
-        report(case, variant, f"DOES NOT BUILD: {failure}")
-        sweep[case] = [other for other in sweep[case] if other != variant]
+    for (shape, variant), failure in failures.items():
+        report(shape, variant, f"DOES NOT BUILD: {failure}")
+        sweep[shape] = [other for other in sweep[shape] if other != variant]
 
 
-def serve_timings(pipe: Connection, rounds: int, rest_seconds: float) -> None:
+def serve_timings(pipe: Connection, args: argparse.Namespace) -> None:
     """The timing process. Before each step it names the variant, so a fault can be traced to it."""
     import torch  # noqa: PLC0415
 
-    from pagewarp.bench._attention import AttentionWorkload  # noqa: PLC0415
-    from pagewarp.bench._operations import workload_of  # noqa: PLC0415
+    from pagewarp.bench._sweep.measure import workload  # noqa: PLC0415
     from pagewarp.bench._timing import GraphTimer  # noqa: PLC0415
 
-    def time_case(case: Case, variants: list[Variant]) -> None:
-        work = (
-            AttentionWorkload(case)
-            if isinstance(case, AttentionCase)
-            else workload_of(case, "cuda")
-        )
+    def time_shape(shape: Shape, variants: list[Variant]) -> None:
+        work = workload(shape.case, "cuda")
         timers, best = {}, dict.fromkeys(variants, float("inf"))
         for variant in variants:
             pipe.send(("begin", variant))
             try:
                 with environment(variant.variables()):
-                    timers[variant] = GraphTimer(work.candidate(), work.copies)
+                    candidate = work.candidate()
+                    timers[variant] = GraphTimer(candidate, work.copies)
+                    if args.profile:
+                        with torch.cuda.profiler.profile():
+                            candidate.call(0)
             except Exception as error:
                 pipe.send(("failed", f"FAILED: {describe(error)}"))
                 try:
                     torch.cuda.synchronize()
                 except RuntimeError:
                     os._exit(1)  # A fault has ruined the context; a new process takes over.
-        for index in range(rounds):
+        for index in range(args.rounds):
             for variant, timer in timers.items():
                 pipe.send(("begin", variant))
-                best[variant] = min(best[variant], timer.round(rest_seconds))
-                if index == rounds - 1:
+                best[variant] = min(best[variant], timer.round(args.rest))
+                if index == args.rounds - 1:
                     figures = Measurement(best[variant], timer.error, work.flops, work.bytes_moved)
                     pipe.send(("timed", str(figures)))
 
     has_gpu = torch.cuda.is_available()
     pipe.send(("ready", torch.cuda.get_device_name() if has_gpu else None))
     while has_gpu:
-        time_case(*pipe.recv())
+        time_shape(*pipe.recv())
         pipe.send(("done", None))
 
 
@@ -167,10 +166,10 @@ class Timer:
             sys.exit("the timing process did not start")
         return name
 
-    def time_case(self, case: Case, variants: list[Variant]) -> int:
+    def time_shape(self, shape: Shape, variants: list[Variant]) -> int:
         """Returns how many of the variants were timed."""
         waiting, timed, current = list(dict.fromkeys(variants)), 0, None
-        self._pipe.send((case, waiting))
+        self._pipe.send((shape, waiting))
         while True:
             kind, value = self._receive(self._args.timeout)
             if kind == "done":
@@ -179,16 +178,16 @@ class Timer:
                 current = value
                 continue
             if current is None:
-                sys.exit(f"the timing process {value} while making the inputs of {case.name}")
+                sys.exit(f"the timing process {value} while making the inputs of {shape.name}")
             if current in waiting:
-                report(case, current, value)
+                report(shape, current, value)
                 waiting.remove(current)
                 timed += kind == "timed"
             if kind == "lost":
                 self.stop()
                 self._start()
                 self.wait_for_gpu()
-                return timed + self.time_case(case, waiting)
+                return timed + self.time_shape(shape, waiting)
 
     def stop(self) -> None:
         self._process.kill()
@@ -197,7 +196,7 @@ class Timer:
     def _start(self) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, far_end = context.Pipe()
-        settings = (far_end, self._args.rounds, self._args.rest)
+        settings = (far_end, self._args)
         self._process = context.Process(target=serve_timings, args=settings, daemon=True)
         self._process.start()
         far_end.close()
@@ -218,6 +217,7 @@ def parse_arguments() -> tuple[argparse.Namespace, Sweep]:
     parser.add_argument("--rest", type=float, default=0.2, help="seconds before a round (0.2)")
     parser.add_argument("--timeout", type=float, default=15, help="seconds that mean a hang (15)")
     parser.add_argument("--arch", type=int, default=90, help="the GPU's architecture (90)")
+    parser.add_argument("--profile", action="store_true", help="mark one call of each for ncu")
     args = parser.parse_args()
     if args.rounds < 1:
         parser.error("--rounds must be at least 1")
@@ -236,7 +236,7 @@ def main() -> int:
             compile_folder(sweep, kernel_dir, args.arch)
         if gpu := timer.wait_for_gpu():
             print(f"{gpu[:28]:28} {'us':>12} {'TFLOP/s':>8} {'GB/s':>7} {'error':>8}", flush=True)
-            good = sum(timer.time_case(case, sweep[case]) for case in sweep if sweep[case])
+            good = sum(timer.time_shape(shape, sweep[shape]) for shape in sweep if sweep[shape])
         else:
             good = sum(len(set(variants)) for variants in sweep.values())
             print(f"No GPU, so nothing was timed; {good} of {wanted} compiled.")

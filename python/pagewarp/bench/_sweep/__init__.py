@@ -23,9 +23,13 @@ from pagewarp.bench._sweep.supervisor import Supervisor
 _SAME_JOB_FAMILIES = {"sparse-mla", "topk", "sample", "filter", "layer", "rope", "moe-bf16"}
 
 
+def every_shape() -> list[Shape]:
+    return [*growth_shapes(), *ladder_shapes(), *drawn_shapes()]
+
+
 def select(globs: Iterable[str]) -> list[Shape]:
     """The shapes that match, after the calibration and the built-in cases to hold them against."""
-    shapes = [*growth_shapes(), *ladder_shapes(), *drawn_shapes()]
+    shapes = every_shape()
     patterns = [pattern.strip() for glob in globs for pattern in glob.split(",")]
     for pattern in patterns:
         if not any(fnmatchcase(shape.name, pattern) for shape in shapes):

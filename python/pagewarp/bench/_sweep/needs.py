@@ -47,7 +47,8 @@ def kernels_of(case: Case, arch: int) -> list[Kernel]:
     """Needs no GPU. A product's are those for any number of tokens."""
     match case:
         case AttentionCase():
-            return [k for spec in case.kernel_specs() for k in attention_kernels(arch, **spec)]
+            specs = case.kernel_specs()
+            return [k for spec in specs for k in attention_kernels(arch, case.kernel_set, **spec)]
         case MlaCase():
             cache = "records" if case.records else "fp8" if case.fp8 else "16-bit"
             return _deepseek_kernels.mla_kernels(arch, case.dtype, cache, sparse=bool(case.slots))
