@@ -21,6 +21,8 @@ TOOLS = ("memcheck", "synccheck", "racecheck")  # The slowest starts last.
 PLAIN, CLEAN = "plain", "clean"
 # Corrupt calls of each case. They matter most to memcheck, and racecheck cannot afford them.
 CORRUPT_CALLS = {PLAIN: 0, "memcheck": 20, "synccheck": 4, "racecheck": 0}
+# The kernels as racecheck can follow them: every lane arrives at an mbarrier, not one for its warp.
+VARIABLES = {"racecheck": {"PAGEWARP_KERNEL_DIR": str(Path(__file__).with_name("racecheck"))}}
 SUMMARY = re.compile(r"^=+ (?:ERROR|RACECHECK) SUMMARY: (\d+) (error|hazard)", re.MULTILINE)
 
 
@@ -87,7 +89,11 @@ def run(job: Job, arguments: argparse.Namespace, deadline: float) -> str:
         return "not run"
     with path.open("w") as log:
         process = subprocess.Popen(
-            command_of(job, arguments), stdout=log, stderr=subprocess.STDOUT, start_new_session=True
+            command_of(job, arguments),
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            env=os.environ | VARIABLES.get(job.tool, {}),
+            start_new_session=True,
         )
     try:
         status = process.wait(min(arguments.timeout, deadline - start))

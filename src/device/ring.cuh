@@ -5,6 +5,7 @@
 // must go through the same number of stages.
 #pragma once
 
+#include "device/arriving_lanes.h"
 #include "device/ptx/cluster.cuh"
 #include "device/ptx/mbarrier.cuh"
 #include "device/ptx/memory.cuh"
@@ -13,6 +14,11 @@
 #include "device/warp.cuh"
 
 namespace pagewarp {
+
+/// Counts as kArrivingLanes arrivals.
+PW_INLINE void arrive_as_warp(ptx::SharedAddress barrier) {
+  if (lane_index() < kArrivingLanes) ptx::mbarrier_arrive(barrier);
+}
 
 template <class StageTile, int kStages>
 class Ring {
@@ -24,10 +30,11 @@ class Ring {
       : tiles_(tiles), barriers_(barriers) {}
 
   /// One thread calls this, before a block-wide barrier.
-  PW_INLINE void initialize(int filling_warps, int reading_warps) const {
+  PW_INLINE void initialize(int filling_warps, int reading_warps, int copying_threads = 0) const {
     for (int stage = 0; stage < kStages; ++stage) {
-      ptx::mbarrier_init(barriers_ + (stage * 16), filling_warps);
-      ptx::mbarrier_init(barriers_ + (stage * 16) + 8, reading_warps);
+      ptx::mbarrier_init(barriers_ + (stage * 16),
+                         (filling_warps * kArrivingLanes) + copying_threads);
+      ptx::mbarrier_init(barriers_ + (stage * 16) + 8, reading_warps * kArrivingLanes);
     }
   }
 
@@ -40,7 +47,7 @@ class Ring {
   PW_INLINE void publish() {
     ptx::fence_async_proxy();
     ptx::sync_warp();
-    if (lane_index() == 0) ptx::mbarrier_arrive(full_barrier());
+    arrive_as_warp(full_barrier());
     advance();
   }
 
@@ -48,12 +55,13 @@ class Ring {
   PW_INLINE ptx::SharedAddress publish_after(int bytes) {
     const ptx::SharedAddress barrier = full_barrier();
     if (lane_index() == 0) ptx::mbarrier_arrive_expecting(barrier, bytes);
+    if (lane_index() > 0 && lane_index() < kArrivingLanes) ptx::mbarrier_arrive(barrier);
     ptx::sync_warp();
     advance();
     return barrier;
   }
 
-  /// Each lane arrives once its copies by cp.async have landed, so the warp counts as 32.
+  /// Each lane arrives once its copies by cp.async have landed, as one of the `copying_threads`.
   PW_INLINE void publish_after_copies() {
     ptx::mbarrier_arrive_after_copies(full_barrier());
     advance();
@@ -63,7 +71,7 @@ class Ring {
 
   /// Call this straight after a warp-wide instruction that ended the last read of the tile.
   PW_INLINE void release() {
-    if (lane_index() == 0) ptx::mbarrier_arrive(empty_barrier());
+    arrive_as_warp(empty_barrier());
     advance();
   }
 
@@ -73,7 +81,10 @@ class Ring {
     if constexpr (kBlocks == 1) {
       release();
     } else {
-      if (lane_index() < kBlocks) ptx::mbarrier_arrive_in(lane_index(), empty_barrier());
+      PW_UNROLL
+      for (int i = 0; i < kArrivingLanes; ++i) {
+        if (lane_index() < kBlocks) ptx::mbarrier_arrive_in(lane_index(), empty_barrier());
+      }
       advance();
     }
   }

@@ -2,12 +2,9 @@
 
 #include <algorithm>
 #include <bit>
-#include <optional>
-#include <string>
 
 #include "gemm/formats.h"
 #include "gemm/kernels/hopper_layout.h"
-#include "pagewarp/error.h"
 #include "runtime/tuning.h"
 
 namespace pagewarp::gemm {
@@ -26,12 +23,7 @@ int coarse_tokens(int tokens) {
 void apply_tuning(Proposal& proposal) {
   const Tuning tuning;
   const auto take = [&](const char* name, int& value) {
-    const std::optional<int> tuned = tuning.take("gemm", name);
-    if (tuned && *tuned < 1) {
-      throw ValueError("PAGEWARP_TUNE has gemm." + std::string(name) + "=" +
-                       std::to_string(*tuned) + "; it must be at least 1");
-    }
-    value = tuned.value_or(value);
+    value = tuning.take("gemm", name).value_or(value);
   };
   Shape& shape = proposal.shape;
   take("warpgroups", shape.warpgroups);
@@ -46,11 +38,12 @@ void apply_tuning(Proposal& proposal) {
     shape.token_rows = *token_rows != 0;
 }
 
-int stages_that_fit(Shape shape, const DeviceLimits& limits, bool bare) {
-  const int room = limits.shared_bytes_for(shape.blocks_per_sm);
-  shape.stages = kMostStages;
-  while (shape.stages > 2 && shared_bytes_of(shape, limits, bare) > room) --shape.stages;
-  return shape.stages;
+int stages_that_fit(Config config, const DeviceLimits& limits) {
+  const int room = limits.shared_bytes_for(config.shape.blocks_per_sm);
+  int& stages = config.shape.stages;
+  stages = kMostStages;
+  while (stages > 2 && shared_bytes_of(config, limits) > room) --stages;
+  return stages;
 }
 
 /// The divisor of `count` whose ratio to `wanted` is nearest to 1.
@@ -66,15 +59,21 @@ int nearest_divisor(int count, int wanted) {
   return best;
 }
 
+/// TMA is slow to fill rows that lie outside a tensor, so tiles share the tokens evenly. In a
+/// cluster, each block's part must begin at a whole pattern of the swizzle.
+int even_share(int tokens, int tiles, int cluster) {
+  return tiles * cluster == 1 ? tokens : round_up(ceil_div(tokens, tiles), 8 * cluster);
+}
+
 }  // namespace
 
 int threads_of(const Shape& shape, const DeviceLimits& limits) {
   return limits.hopper_kernels ? HopperLayout{shape}.threads() : 128 * shape.warpgroups;
 }
 
-int shared_bytes_of(const Shape& shape, const DeviceLimits& limits, bool bare) {
-  return limits.hopper_kernels ? HopperLayout{shape, bare}.shared_bytes()
-                               : shape.stages * shape.stage_bytes();
+int shared_bytes_of(const Config& config, const DeviceLimits& limits) {
+  return limits.hopper_kernels ? HopperLayout{config.shape, !config.form.grouped}.shared_bytes()
+                               : config.shape.stages * config.shape.stage_bytes();
 }
 
 Choice choose(const Form& form, int tokens, int channels, int depth, int experts,
@@ -86,7 +85,7 @@ Choice choose(const Form& form, int tokens, int channels, int depth, int experts
   Shape& shape = proposal.shape;
   apply_tuning(proposal);
   shape.weight_bytes = kernel.weight_bytes(form, shape);
-  if (shape.stages == 0) shape.stages = stages_that_fit(shape, limits, form.fusion.bare);
+  if (shape.stages == 0) shape.stages = stages_that_fit({form, shape}, limits);
 
   const Config config{form, shape};
   if (form.grouped || proposal.splits == 1) return {config, 1};
@@ -129,6 +128,8 @@ Division divide(const Choice& choice, const Problem& problem, const DeviceLimits
   const int steps = ceil_div(problem.depth, choice.config.step_depth());
   return {.clusters = static_cast<int>(lesser(turns, i64{resident})),
           .token_tiles = token_tiles,
+          .tile_tokens = form.grouped ? shape.tile_tokens()
+                                      : even_share(problem.tokens, token_tiles, shape.cluster),
           .splits = Divisor::of(choice.splits),
           .channel_turns = Divisor::of(channel_turns),
           .band = Divisor::of(form.grouped ? 1 : nearest_divisor(token_tiles, band)),

@@ -41,6 +41,6 @@ std::vector<Choice> every_choice(const Form& form, int channels, int depth, int 
 Division divide(const Choice& choice, const Problem& problem, const DeviceLimits& limits);
 
 int threads_of(const Shape& shape, const DeviceLimits& limits);
-int shared_bytes_of(const Shape& shape, const DeviceLimits& limits, bool bare = false);
+int shared_bytes_of(const Config& config, const DeviceLimits& limits);
 
 }  // namespace pagewarp::gemm

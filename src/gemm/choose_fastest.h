@@ -7,28 +7,44 @@
 
 namespace pagewarp::gemm {
 
-/// A shape, and the nanoseconds that an H100's SM takes over one of its steps if no load waits for
-/// the GPU's memory.
+/// A shape, and the nanoseconds that one of its steps takes on an H100's SM if no load waits.
 struct Timed {
   Shape shape;
   double step_ns;
+  int least_tokens = 0;
 };
 
-/// For a shape that was not timed itself: a step takes its products' time, or that of its loads.
-Timed timed(const Form& form, const Shape& shape, double multiply_ns);
+/// With the weights as rows.
+constexpr Shape tile_of(int warpgroups, int slabs, int columns, int panels) {
+  return {.warpgroups = warpgroups,
+          .slabs = slabs,
+          .columns = columns,
+          .token_rows = false,
+          .panels = panels,
+          .cluster = 1,
+          .blocks_per_sm = 1};
+}
 
-/// Each has the splits that fill one wave. Of equals it is the first.
-const Timed& fastest_tile(const Form& form, const Sizes& sizes, const DeviceLimits& limits,
-                          std::span<const Timed> tiles);
+constexpr Shape with_token_rows(Shape shape) {
+  shape.token_rows = true;
+  return shape;
+}
 
-/// `usual` with the splits that fill one wave, unless more splits or one of `rivals` are estimated
-/// to be clearly faster. Then it is the fastest of those.
+constexpr Shape in_clusters(Shape shape) {
+  shape.cluster = 2;
+  return shape;
+}
+
+/// Two small blocks cover each other's starts and ends.
+constexpr Shape two_an_sm(Shape shape) {
+  shape.blocks_per_sm = 2;
+  return shape;
+}
+
+/// Of the tiles that suit so many tokens, the one with the least estimated time, and its splits. Up
+/// to 64 tokens, those are the narrowest that hold them all. Past that, they are all the wider
+/// ones.
 Proposal fastest(const Form& form, const Sizes& sizes, const DeviceLimits& limits,
-                 const Timed& usual, std::span<const Timed> rivals = {});
-
-/// For two shapes that hold all the tokens in one tile of the same size. The choice between them is
-/// made for a full tile, so that one kernel serves all such numbers of tokens.
-Proposal faster_for_one_tile(const Form& form, const Sizes& sizes, const DeviceLimits& limits,
-                             const Timed& usual, const Timed& rival);
+                 std::span<const Timed> tiles);
 
 }  // namespace pagewarp::gemm

@@ -14,54 +14,53 @@ int columns_for(const Form& form, const Sizes& sizes, int widest) {
   return static_cast<int>(std::bit_ceil(static_cast<u32>(clamp(tokens, 16, widest))));
 }
 
-constexpr Shape hopper_shape(int warpgroups, int slabs, int columns, int cluster = 1) {
-  return {.warpgroups = warpgroups,
-          .slabs = slabs,
-          .columns = columns,
-          .token_rows = false,
-          .panels = 2,
-          .cluster = cluster,
-          .blocks_per_sm = 1};
+/// On an H100, more loads in flight only queue.
+constexpr Shape with_five_stages(Shape shape) {
+  shape.stages = 5;
+  return shape;
 }
 
-constexpr std::array kWideShapes{
-    Timed{hopper_shape(2, 2, 128), 1310}, Timed{hopper_shape(2, 1, 128), 700},
-    Timed{hopper_shape(2, 2, 96), 1130}, Timed{hopper_shape(2, 1, 192), 1020}};
-constexpr std::array kClusterShapes{Timed{hopper_shape(2, 2, 128, 2), 1340},
-                                    Timed{hopper_shape(2, 1, 208, 2), 1090}};
-constexpr int kClusterTokens = 1024;  ///< Past this, sharing the tokens' loads pays.
-
-/// For up to 64 tokens. Its time is on the line through those of the wide shapes.
-Timed narrow_tile(const Form& form, int columns) {
-  Shape shape = hopper_shape(4, 1, columns);
-  if (columns <= 32 && !form.grouped) {
-    shape.warpgroups = 2;
-    shape.blocks_per_sm = 2;
-    // More loads in flight only queue.
-    if (form.weights == Weights::kInt4 && columns == 16) shape.stages = 5;
-  }
-  return {shape, shape.rows() * (1 + (0.035 * columns))};
+constexpr std::array<Timed, 12> tiles_with(Timed narrowest, Timed widest) {
+  return {narrowest,
+          Timed{two_an_sm(tile_of(1, 1, 16, 4)), 600},
+          Timed{two_an_sm(tile_of(1, 1, 32, 2)), 296},
+          Timed{two_an_sm(tile_of(2, 1, 32, 2)), 475},
+          Timed{two_an_sm(tile_of(1, 1, 64, 2)), 376},
+          Timed{tile_of(2, 1, 64, 2), 415},
+          Timed{tile_of(2, 1, 96, 2), 546},
+          Timed{tile_of(2, 1, 128, 2), 600},
+          Timed{tile_of(2, 1, 144, 2), 694},
+          Timed{tile_of(2, 1, 176, 2), 825},
+          Timed{tile_of(2, 2, 128, 2), 1162},
+          widest};
 }
 
-const Timed& wide_tile(const Form& form, const Sizes& sizes, const DeviceLimits& limits) {
-  const Timed& best = fastest_tile(form, sizes, limits, kWideShapes);
-  if (&best != kWideShapes.data() || sizes.tokens <= kClusterTokens) return best;
-  // Three of the tall tile's stages fit only with 4-bit weights.
-  return form.weights == Weights::kInt4 ? fastest_tile(form, sizes, limits, kClusterShapes)
-                                        : kClusterShapes.front();
-}
+/// From here on the card's power is the limit, and tiles that load and unpack the least win.
+constexpr int kPowerBoundTokens = 2048;
+
+// Three stages of 208 tokens fit only with 4-bit weights.
+constexpr std::array kInt4Tiles =
+    tiles_with({with_five_stages(two_an_sm(tile_of(2, 1, 16, 2))), 433},
+               {in_clusters(tile_of(2, 1, 208, 2)), 940, kPowerBoundTokens});
+constexpr std::array kInt8Tiles =
+    tiles_with({two_an_sm(tile_of(2, 1, 16, 2)), 433},
+               {in_clusters(tile_of(2, 2, 128, 2)), 1150, kPowerBoundTokens});
+
+/// They have two slabs, so that they can apply the gate.
+constexpr std::array kExpertTiles{Timed{tile_of(2, 2, 64, 2), 818},
+                                  Timed{tile_of(2, 2, 96, 2), 1020},
+                                  Timed{tile_of(2, 2, 128, 2), 1162}};
 
 }  // namespace
 
 Proposal propose_packed_hopper(const Form& form, const Sizes& sizes, const DeviceLimits& limits) {
-  const int columns = columns_for(form, sizes, 128);
-  if (columns < 128) return fastest(form, sizes, limits, narrow_tile(form, columns));
-  if (form.grouped) {
-    // A matrix of many waves stands for all, so that both products of a layer get the same tile.
-    const Sizes large{sizes.tokens, 1 << 16, 1 << 12, sizes.experts};
-    return fastest(form, large, limits, kWideShapes.front(), std::array{narrow_tile(form, 64)});
+  if (!form.grouped) {
+    return fastest(form, sizes, limits, form.weights == Weights::kInt4 ? kInt4Tiles : kInt8Tiles);
   }
-  return fastest(form, sizes, limits, wide_tile(form, sizes, limits), kWideShapes);
+  const int columns = columns_for(form, sizes, 128);
+  if (columns < 128) return {tile_of(2, 2, columns, 2)};
+  // A matrix of many waves stands for all, so that both products of a layer get the same tile.
+  return fastest(form, {sizes.tokens, 1 << 16, 1 << 12, sizes.experts}, limits, kExpertTiles);
 }
 
 Proposal propose_packed_portable(const Form& form, const Sizes& sizes, const DeviceLimits& limits) {

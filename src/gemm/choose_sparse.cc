@@ -1,6 +1,5 @@
 // The shapes of kSparseFp8 and kSparseInt4. A step is one record.
-#include <bit>
-#include <utility>
+#include <array>
 
 #include "gemm/choose_fastest.h"
 #include "gemm/packed.h"
@@ -9,28 +8,38 @@
 namespace pagewarp::gemm {
 namespace {
 
-Timed tile_of(const Form& form, const Sizes& sizes, int slabs) {
-  const auto columns =
-      static_cast<int>(std::bit_ceil(static_cast<u32>(clamp(sizes.tokens, 16, 128))));
-  const Shape shape{.warpgroups = 2,
-                    .slabs = slabs,
-                    .columns = columns,
-                    .token_rows = false,
-                    .panels = operand_bytes(form.type),
-                    .cluster = sizes.tokens > columns ? 2 : 1,
-                    .blocks_per_sm = slabs == 1 && columns <= 32 ? 2 : 1};
-  return timed(form, shape, 80 + (shape.rows() * (0.5 + (0.012 * columns * shape.panels))));
-}
+constexpr std::array kFp8Tiles{
+    Timed{two_an_sm(tile_of(2, 1, 16, 1)), 395},
+    Timed{two_an_sm(tile_of(1, 1, 32, 1)), 222},
+    Timed{two_an_sm(tile_of(2, 1, 32, 1)), 312},
+    Timed{two_an_sm(tile_of(1, 1, 64, 1)), 314},
+    Timed{tile_of(2, 1, 96, 1), 254},
+    Timed{tile_of(2, 1, 144, 1), 272},
+    Timed{tile_of(2, 1, 192, 1), 301},
+    Timed{tile_of(2, 2, 96, 1), 390},
+    Timed{tile_of(2, 2, 128, 1), 471},
+    Timed{in_clusters(tile_of(2, 2, 128, 1)), 461},
+};
+
+constexpr std::array kInt4Tiles{
+    Timed{two_an_sm(tile_of(2, 1, 16, 2)), 340},
+    Timed{two_an_sm(tile_of(1, 1, 32, 2)), 234},
+    Timed{two_an_sm(tile_of(2, 1, 32, 2)), 315},
+    Timed{two_an_sm(tile_of(1, 1, 64, 2)), 273},
+    Timed{tile_of(2, 1, 64, 2), 332},
+    Timed{tile_of(2, 1, 96, 2), 408},
+    Timed{tile_of(2, 1, 144, 2), 443},
+    Timed{tile_of(2, 1, 192, 2), 523},
+    Timed{tile_of(3, 1, 144, 2), 570},
+    Timed{tile_of(3, 1, 192, 2), 683},
+    Timed{in_clusters(tile_of(3, 1, 192, 2)), 700},
+};
 
 }  // namespace
 
 Proposal propose_sparse_hopper(const Form& form, const Sizes& sizes, const DeviceLimits& limits) {
-  Timed usual = tile_of(form, sizes, 2);
-  Timed rival = tile_of(form, sizes, 1);
-  if (3 * sizes.tiles(usual.shape) < i64{2} * limits.sms) std::swap(usual, rival);
-  return sizes.tokens <= usual.shape.tile_tokens()
-             ? faster_for_one_tile(form, sizes, limits, usual, rival)
-             : fastest(form, sizes, limits, usual, {&rival, 1});
+  return form.weights == Weights::kSparseFp8 ? fastest(form, sizes, limits, kFp8Tiles)
+                                             : fastest(form, sizes, limits, kInt4Tiles);
 }
 
 Proposal propose_sparse_portable(const Form& form, const Sizes& sizes, const DeviceLimits& limits) {

@@ -50,7 +50,7 @@ HopperArgs hopper_arguments(CudaDevice& device, const Config& config, const RunA
   const int box_channels = form.fusion.gate == Gate::kNone ? shape.tile_channels() : 64;
   return {.token_map = form.fusion.gathers ? TensorMap{}
                                            : map_of(device, form.type, problem.depth, tokens,
-                                                    shape.tile_tokens() / shape.cluster),
+                                                    run.division.tile_tokens / shape.cluster),
           .weight_map = is_plain(form.weights)
                             ? map_of(device, form.type, problem.depth, weights, box_channels)
                             : TensorMap{},

@@ -6,11 +6,7 @@
 
 namespace pagewarp::gemm {
 
-/// What is left of `offered` under PAGEWARP_TUNE's gemm.gate, gemm.gather and gemm.bare.
-Fusion enabled_fusion(Fusion offered);
-
-/// What is left of `wanted` in a kernel of this config, whose tile it never changes. The product
-/// must have no scales or bias, other than those packed with its weights.
+/// What is left of `wanted` in a kernel of this config, whose tile it never changes.
 Fusion possible_fusion(const Config& config, int channels, const DeviceLimits& limits,
                        Fusion wanted);
 

@@ -14,7 +14,7 @@ namespace {
 std::string fusion_text(const Fusion& fusion) {
   if (fusion == Fusion{}) return "";
   return ".fusion = {" + field("gate", "Gate", fusion.gate) + field("gathers", fusion.gathers) +
-         field("bare", fusion.bare) + "}, ";
+         "}, ";
 }
 
 std::string form_text(const Form& form) {
@@ -44,7 +44,7 @@ KernelSource kernel_source(const Config& config, const DeviceLimits& limits) {
           .arch = limits.arch,
           .feature_arch = limits.feature_arch,
           .threads = threads_of(config.shape, limits),
-          .shared_bytes = shared_bytes_of(config.shape, limits, form.fusion.bare),
+          .shared_bytes = shared_bytes_of(config, limits),
           .cluster = config.shape.cluster};
 }
 

@@ -6,7 +6,6 @@
 #include <limits>
 
 #include "core/element.h"
-#include "gemm/fusion.h"
 #include "gemm/run.h"
 #include "gemm/sources.h"
 #include "layers/checks.h"
@@ -44,14 +43,14 @@ struct Input {
   }
 };
 
-/// What the first product is asked to take on. The second is asked only to be bare.
+/// What the first product is asked to take on.
 gemm::Fusion wanted_fusion(const Layer& layer) {
   constexpr std::array kGates{gemm::Gate::kSilu, gemm::Gate::kGelu, gemm::Gate::kGeluTanh};
   // Only the gate's own kernel can quantise.
   const gemm::Gate gate = layer.down.quantised()
                               ? gemm::Gate::kNone
                               : kGates.at(static_cast<std::size_t>(layer.activation));
-  return gemm::enabled_fusion({.gate = gate, .gathers = !layer.gate_up.quantised(), .bare = true});
+  return {.gate = gate, .gathers = !layer.gate_up.quantised()};
 }
 
 Config scatter_config(const Layer& layer, gemm::Fusion fusion) {
@@ -87,7 +86,7 @@ class Pass {
     } else {
       multiply(0, layout_.activated, batch, fusion);
     }
-    multiply(1, layout_.rows, batch, fusion_for(layer_.down, {.bare = wanted.bare}));
+    multiply(1, layout_.rows, batch, {});
     combine(batch);
   }
 
@@ -208,8 +207,8 @@ std::vector<KernelSource> kernel_sources(const Layer& layer, const DeviceLimits&
   const gemm::Fusion wanted = wanted_fusion(layer);
   const int channels = 2 * layer.sizes.inner_width;
   // The stride of `x` can rule out a gather.
-  add(layer.gate_up, {.gate = wanted.gate, .bare = wanted.bare}, channels, layer.sizes.width);
-  add(layer.down, {.bare = wanted.bare}, layer.sizes.width, layer.sizes.inner_width);
+  add(layer.gate_up, {.gate = wanted.gate}, channels, layer.sizes.width);
+  add(layer.down, {}, layer.sizes.width, layer.sizes.inner_width);
   if (wanted.gathers && limits.hopper_kernels) {
     add(layer.gate_up, wanted, channels, layer.sizes.width);
     sources.push_back(kernel_source(scatter_config(layer, wanted), limits));

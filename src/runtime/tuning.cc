@@ -49,9 +49,6 @@ constexpr auto kGemmFields = std::to_array<Range>({
     {"cluster", 1, 2},
     {"splits", 1, 4096},
     {"token_rows", 0, 1},
-    {"gate", 0, 1},
-    {"gather", 0, 1},
-    {"bare", 0, 1},
 });
 
 constexpr auto kMlaFields = std::to_array<Range>({

@@ -130,7 +130,7 @@ TEST(GemmChoice, PackedExpertsKeepTheirTileUntilManyOutgrowIt) {
   for (int mean = 64; mean <= 128; ++mean) EXPECT_EQ(tile_tokens(mean), 128) << mean;
 }
 
-TEST(GemmChoice, AtMostNineListedKernelsServeEveryNumberOfTokens) {
+TEST(GemmChoice, AtMostTwelveListedKernelsServeEveryNumberOfTokens) {
   Draws draws;
   for (const Form& form : kForms) {
     for (int i = 0; i < 12; ++i) {
@@ -138,7 +138,7 @@ TEST(GemmChoice, AtMostNineListedKernelsServeEveryNumberOfTokens) {
       if (i % 2 == 0)
         product = {form, 0, kWidths[draws.up_to(20) % kWidths.size()], 1024 * (i + 4)};
       const auto listed = every_choice(form, product.channels, product.depth, 1, h100());
-      ASSERT_LE(listed.size(), 9) << product;
+      ASSERT_LE(listed.size(), 12) << product;
       for (int turn = 1; turn <= 6000; ++turn) {
         product.tokens = turn <= 5000 ? turn : draws.up_to(24);
         const Choice choice = product.choice();

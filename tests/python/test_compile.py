@@ -229,24 +229,13 @@ def test_other_kernels_compile(arch, sample, tmp_path, pytestconfig):
 
 @pytest.mark.parametrize("kind", ["plain", "int4", "int8"])
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
-def test_fused_experts_compile_to_fast_code(kind, activation, monkeypatch, tmp_path, pytestconfig):
-    """By default, only the sort and the widest tile with every switch on."""
-
-    def listed(gate, gather, bare):
-        monkeypatch.setenv(
-            "PAGEWARP_TUNE", f"gemm.gate={gate},gemm.gather={gather},gemm.bare={bare}"
-        )
-        return expert_kernels(90, Weights(kind), "bfloat16", activation, (128, 2048, 768))
-
-    apart = listed(0, 0, 0)
-    kernels = [kernel for kernel in listed(1, 1, 1) if kernel not in apart]
-    if pytestconfig.getoption("full"):
-        others = listed(1, 1, 0) + listed(0, 1, 0) if activation == "silu" else []
-        kernels += [kernel for kernel in dict.fromkeys(others) if kernel not in apart]
-    elif (kind, activation) == ("plain", "silu"):
+def test_fused_experts_compile_to_fast_code(kind, activation, tmp_path, pytestconfig):
+    """By default, only the sort and the widest tile that gates and gathers."""
+    kernels = expert_kernels(90, Weights(kind), "bfloat16", activation, (128, 2048, 768))
+    if not pytestconfig.getoption("full"):
+        if (kind, activation) != ("plain", "silu"):
+            pytest.skip("needs --full")
         kernels = kernels[-2:]
-    else:
-        pytest.skip("needs --full")
     logs = compile_kernels(90, kernels)
     assert_fast(logs)
     assert_legal_copies(logs, tmp_path)

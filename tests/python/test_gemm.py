@@ -43,15 +43,6 @@ def test_many_tokens(target, kind):
     product.assert_right(product.run(target))
 
 
-@pytest.mark.only("sim", "gpu")
-@pytest.mark.kernel_sets("hopper")
-@pytest.mark.parametrize(("kind", "width"), [("fp8", 160), ("int8", 192), ("fp8", 224)])
-def test_the_tiles_that_spread_many_channels_evenly(target, monkeypatch, kind, width):
-    monkeypatch.setenv("PAGEWARP_TUNE", f"gemm.token_rows=1,gemm.slabs=1,gemm.columns={width}")
-    product = Product(kind, 70, width + 40, 144, zeros=zeros_for(kind))
-    product.assert_right(product.run(target))
-
-
 def check_split_in_waves(target, request, kind, tile):
     tokens, channels, partial_bytes = tile.split_in_waves(request)
     product = Product(kind, tokens, channels, 592, zeros=zeros_for(kind))
@@ -65,16 +56,18 @@ def check_split_in_waves(target, request, kind, tile):
 
 @pytest.mark.parametrize("kind", ["fp8", "block"])
 @each_tile(
-    *(Tile(slabs, 128, cluster, token_rows=1) for slabs in (2, 1) for cluster in (2, 1)),
-    *(Tile(slabs, 64) for slabs in (1, 2)),
-    *(Tile(1, n, warpgroups=groups, blocks_per_sm=2) for n in (16, 32) for groups in (1, 2)),
+    Tile(1, 128, cluster=2, warpgroups=3, token_rows=1),
+    Tile(1, 128, warpgroups=3, token_rows=1),
+    Tile(2, 128, cluster=2, token_rows=1),
+    *(Tile(1, width, token_rows=1) for width in (64, 128)),
+    *(Tile(1, n, warpgroups=1, blocks_per_sm=2) for n in (16, 32, 64)),
 )
 def test_splits_of_several_waves(target, request, kind, tile):
     check_split_in_waves(target, request, kind, tile)
 
 
 @pytest.mark.parametrize("kind", ["fp8", "int8"])
-@each_tile(*(Tile(1, width, token_rows=1) for width in (160, 192, 224)), Tile(1, 128))
+@each_tile(Tile(1, 144), Tile(1, 160, token_rows=1), Tile(1, 128, warpgroups=3, token_rows=1))
 def test_splits_of_several_waves_in_tiles_of_other_widths(target, request, kind, tile):
     check_split_in_waves(target, request, kind, tile)
 

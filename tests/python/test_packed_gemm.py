@@ -153,8 +153,7 @@ def test_every_range_of_tokens(target, bits):
 @pytest.mark.parametrize(
     "shape",
     [
-        "slabs=2,columns=96",
-        "slabs=1,columns=192",
+        "slabs=1,columns=176,cluster=1",
         "slabs=2,columns=128,cluster=2",
         "slabs=1,columns=208,cluster=2",
     ],
@@ -165,14 +164,11 @@ def test_the_tiles_of_large_products(target, monkeypatch, shape):
 
 
 @each_tile(
-    Tile(1, 192),
-    Tile(1, 128),
-    Tile(2, 128),
-    Tile(2, 96),
-    Tile(2, 128, cluster=2),
+    *(Tile(1, columns) for columns in (144, 176, 128, 96, 64)),
+    *(Tile(2, 128, cluster) for cluster in (1, 2)),
     Tile(1, 208, cluster=2),
-    Tile(1, 64, warpgroups=4),
     *(Tile(1, columns, blocks_per_sm=2) for columns in (16, 32)),
+    *(Tile(1, columns, warpgroups=1, blocks_per_sm=2) for columns in (16, 32, 64)),
 )
 def test_splits_of_several_waves(target, request, tile):
     tokens, channels, partial_bytes = tile.split_in_waves(request)

@@ -52,4 +52,18 @@ PW_INLINE void tma_copy(SharedAddress target, const void* source, int bytes, Sha
       : "memory");
 }
 
+/// A hint to bring into L2 what `tma_load` would copy.
+PW_INLINE void tma_prefetch(const TensorMap& map, int c0, int c1, int c2, int c3, u64 policy) {
+  asm volatile(
+      "cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(
+          &map),
+      "r"(c0), "r"(c1), "r"(c2), "r"(c3), "l"(policy));
+}
+
+/// The same for `tma_copy`.
+PW_INLINE void tma_prefetch(const void* source, int bytes, u64 policy) {
+  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(source),
+               "r"(bytes), "l"(policy));
+}
+
 }  // namespace pagewarp::ptx

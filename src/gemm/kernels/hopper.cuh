@@ -10,6 +10,7 @@
 //                  of a tile's stages with cp.async
 //   bytes(args, work, step)       what `load` will bring
 //   load(args, work, WeightLoad)  one thread starts a step's weights
+//   prefetch(args, work, step, policy)  one thread asks L2 for them; not for experts
 //   multiply(args, work, first_row, stages, sums)
 //                  a warpgroup takes and releases `work.steps` stages, and sets the sums of the
 //                  slabs from `first_row` of the tile
@@ -48,36 +49,28 @@ PW_INLINE void multiply_tiles(const RunArgs& args, int warp) {
   constexpr int kWarpStaging = kLayout.staging_bytes();
   const int first_row = warp / 4 * kSlabs * 64;
   const auto row_of = [&](int slab) { return first_row + (64 * slab) + (16 * (warp % 4)); };
+  const ptx::SharedAddress staging = ptx::shared_base() + kStaging + (warp * kWarpStaging);
   Stages stages;
   TermRing terms = term_ring();
   for_each_work(args, [&](const Work& work) {
     typename Format::Sum sums[kSlabs][kColumns / 2];
     Format::multiply(args, work, first_row, stages, sums);
-    if (!kConfig.form.grouped && args.partials != nullptr) {
+    if constexpr (kGated) {
+      write_gated(args.problem, work, {staging, 16 * warp}, sums);
+    } else if constexpr (kGrouped) {
+      PW_UNROLL
+      for (int slab = 0; slab < kSlabs; ++slab)
+        write_bare(args.problem, work, {staging, row_of(slab)}, sums[slab]);
+    } else if (args.partials != nullptr) {
       PW_UNROLL
       for (int slab = 0; slab < kSlabs; ++slab) write_partial(args, work, row_of(slab), sums[slab]);
-      return;
-    }
-    if constexpr (kGated) {
-      write_gated(args.problem, work,
-                  {ptx::shared_base() + kStaging + (warp * kWarpStaging), 16 * warp}, sums);
-      return;
-    } else if constexpr (!kHasTerms) {
+    } else {
+      terms.wait_until_full();
       PW_UNROLL
-      for (int slab = 0; slab < kSlabs; ++slab) {
-        write_bare(args.problem, work,
-                   {ptx::shared_base() + kStaging + (warp * kWarpStaging), row_of(slab)},
-                   sums[slab]);
-      }
-      return;
+      for (int slab = 0; slab < kSlabs; ++slab)
+        RowWriter(terms.tile(), staging, row_of(slab)).write(args.problem, work, sums[slab]);
+      terms.release();
     }
-    terms.wait_until_full();
-    PW_UNROLL
-    for (int slab = 0; slab < kSlabs; ++slab) {
-      RowWriter(terms.tile(), ptx::shared_base() + kStaging + (warp * kWarpStaging), row_of(slab))
-          .write(args.problem, work, sums[slab]);
-    }
-    terms.release();
   });
 }
 
@@ -85,10 +78,13 @@ template <class Format>
 PW_INLINE void run_hopper(const HopperArgs& args) {
   if (ptx::thread_index() == 0) {
     constexpr int kCopyingThreads = kGathers ? kGatherThreads : (Format::kCopiesScales ? 32 : 0);
-    stage_ring().initialize(1 + kCopyingThreads, kMathWarps * kCluster);
+    stage_ring().initialize(1, kMathWarps * kCluster, kCopyingThreads);
     term_ring().initialize(1, kMathWarps);
     ptx::fence_mbarrier_init();
     if constexpr (!kGathers) ptx::prefetch_tensor_map(args.token_map);
+  }
+  if constexpr (!kGrouped) {
+    if (ptx::thread_index() == kThreads - 32) prefetch_weights<Format>(args);
   }
   if constexpr (kCluster > 1) {
     ptx::sync_cluster();
@@ -107,7 +103,7 @@ PW_INLINE void run_hopper(const HopperArgs& args) {
     if (warp == kMathWarps) {
       load_stages<Format>(args);
     } else if (warp == kMathWarps + 1) {
-      if (kHasTerms && (kConfig.form.grouped || args.run.partials == nullptr)) load_terms(args.run);
+      if (!kGrouped && args.run.partials == nullptr) load_terms(args.run);
     } else if constexpr (kGathers) {
       gather_tokens(args);
     } else if constexpr (Format::kCopiesScales) {

@@ -9,6 +9,7 @@
 #include "device/warp.cuh"
 #include "gemm/kernels/hopper.cuh"
 #include "gemm/kernels/hopper_rows.cuh"
+#include "gemm/kernels/hopper_runs.cuh"
 #include "gemm/kernels/hopper_stages.cuh"
 #include "gemm/kernels/problem.h"
 #include "gemm/kernels/work.h"
@@ -17,6 +18,44 @@ namespace pagewarp::gemm {
 
 // All the channels that a warpgroup has are in one block.
 static_assert(kScaleBlock % (kTokenRows ? kColumns : 64 * kSlabs) == 0);
+
+/// One for each token, then one for each of up to four blocks of channels.
+PW_INLINE SharedArray<float> scales_of(Stage stage, int panel) {
+  return {stage.weights() + WeightRows::kBytes + (4 * panel * (kTileTokens + 4))};
+}
+
+class BlockScales {
+ public:
+  BlockScales() = default;
+
+  PW_INLINE BlockScales(Stage stage, int first_row, int panel) {
+    const SharedArray<float> scales = scales_of(stage, panel);
+    const float of_channels = scales[kTileTokens + (kTokenRows ? 0 : first_row / kScaleBlock)];
+    const int row = first_row + ((ptx::thread_index() & 96) >> 1) + quad_index();
+    PW_UNROLL
+    for (int i = 0; i < kFactors; i += 2) {
+      if constexpr (kTokenRows) {
+        factors_[i] = scales[row + (32 * i)] * of_channels;
+        factors_[i + 1] = scales[row + (32 * i) + 8] * of_channels;
+      } else {
+        const auto pair =
+            ptx::load_shared<Vector<float, 2>>(scales.address((4 * i) + (2 * lane_in_quad())));
+        factors_[i] = pair.at[0] * of_channels;
+        factors_[i + 1] = pair.at[1] * of_channels;
+      }
+    }
+  }
+
+  [[nodiscard]] PW_INLINE float of(int slab, int i) const {
+    return factors_[kTokenRows ? (2 * slab) + half_of(i) : (2 * (i / 4)) + (i % 2)];
+  }
+
+ private:
+  /// One for each token of which a thread has sums.
+  static constexpr int kFactors = kTokenRows ? 2 * kSlabs : kColumns / 4;
+
+  float factors_[kFactors];
+};
 
 struct BlockScaledWeights : RowWeights {
   using Sum = float;
@@ -34,47 +73,12 @@ struct BlockScaledWeights : RowWeights {
     }
   }
 
-  /// The next stage is taken, and its scales read, under the last products of this one.
   static PW_INLINE void multiply(const RunArgs& /*args*/, const Work& work, int first_row,
                                  Stages& stages, float (&sums)[kSlabs][kColumns / 2]) {
-    clear(sums);
-    Stage stage = stages.take();
-    float next[kFactors];
-    load_factors(scales_of(stage, 0), first_row, next);
-    PW_NO_UNROLL
-    for (int step = 1; step <= work.steps; ++step) {
-      PW_UNROLL
-      for (int panel = 0; panel < kPanels; ++panel) {
-        float factors[kFactors];
-        PW_UNROLL
-        for (int i = 0; i < kFactors; ++i) factors[i] = next[i];
-        const bool ends_step = panel + 1 == kPanels;
-        multiply_run(
-            sums, stage, first_row, panel,
-            [&] {
-              if (ends_step && step == work.steps) return;
-              if (ends_step) stage = stages.take();
-              load_factors(scales_of(stage, ends_step ? 0 : panel + 1), first_row, next);
-            },
-            [&] {
-              if (ends_step) stages.release();
-            },
-            [&](int slab, int i) {
-              return factors[kTokenRows ? (2 * slab) + half_of(i) : (2 * (i / 4)) + (i % 2)];
-            });
-      }
-    }
+    Runs<BlockScales>(first_row, stages, sums).multiply(work.steps);
   }
 
  private:
-  /// One for each token of which a thread has sums.
-  static constexpr int kFactors = kTokenRows ? 2 * kSlabs : kColumns / 4;
-
-  /// One for each token, then one for each of up to four blocks of channels.
-  static PW_INLINE SharedArray<float> scales_of(Stage stage, int panel) {
-    return {stage.weights() + WeightRows::kBytes + (4 * panel * (kTileTokens + 4))};
-  }
-
   /// A lane copies `kRun` adjacent tokens' scales at a time.
   template <int kRun>
   static PW_INLINE void copy_scales_by(const Problem& problem, const Work& work, StageRing& ring) {
@@ -110,24 +114,6 @@ struct BlockScaledWeights : RowWeights {
         of_channel += problem.channel_block_scales.depth_stride;
       }
       ring.publish_after_copies();
-    }
-  }
-
-  static PW_INLINE void load_factors(SharedArray<float> scales, int first_row,
-                                     float (&factors)[kFactors]) {
-    const float of_channels = scales[kTileTokens + (kTokenRows ? 0 : first_row / kScaleBlock)];
-    const int row = first_row + ((ptx::thread_index() & 96) >> 1) + quad_index();
-    PW_UNROLL
-    for (int i = 0; i < kFactors; i += 2) {
-      if constexpr (kTokenRows) {
-        factors[i] = scales[row + (32 * i)] * of_channels;
-        factors[i + 1] = scales[row + (32 * i) + 8] * of_channels;
-      } else {
-        const auto pair =
-            ptx::load_shared<Vector<float, 2>>(scales.address((4 * i) + (2 * lane_in_quad())));
-        factors[i] = pair.at[0] * of_channels;
-        factors[i + 1] = pair.at[1] * of_channels;
-      }
     }
   }
 };

@@ -2,6 +2,7 @@
 // weights, so each thread has both factors of its outputs.
 #pragma once
 
+#include "device/activation.cuh"
 #include "device/convert.cuh"
 #include "device/ptx/math.cuh"
 #include "device/types.h"
@@ -19,18 +20,9 @@ PW_INLINE int gated_channel(const Problem& problem, const Work& work, int slab) 
   return ((work.first_channel + (slab % 2 * problem.channels)) >> 1) + (slab / 2 * 64);
 }
 
-/// The operations of layers/kernels/chunk.cuh, so that the bits are the same.
 PW_INLINE float activate(float x) {
-  constexpr float kLog2E = 1.44269504F;
-  constexpr float kLinear = -2 * 0.797884561F * kLog2E;
-  if constexpr (kConfig.form.fusion.gate == Gate::kGelu) {
-    return 0.5F * x * (1 + erff(0.707106781F * x));
-  } else {
-    const float slope = kConfig.form.fusion.gate == Gate::kSilu
-                            ? -kLog2E
-                            : ptx::fma(x * x, 0.044715F * kLinear, kLinear);
-    return x * ptx::reciprocal(1 + ptx::exp2(x * slope));
-  }
+  if constexpr (kConfig.form.fusion.gate == Gate::kSilu) return silu(x);
+  return kConfig.form.fusion.gate == Gate::kGelu ? gelu(x) : gelu_tanh(x);
 }
 
 /// Both factors are rounded first, as they would be on their way through memory.

@@ -12,12 +12,12 @@ constexpr int kTermStages = 2;
 
 struct HopperLayout {
   Shape shape;
-  bool bare;  ///< As in Fusion.
+  bool has_terms;  ///< Experts have none, which can leave room for another stage.
 
   [[nodiscard]] constexpr int math_warps() const { return 4 * shape.warpgroups; }
   [[nodiscard]] constexpr int threads() const { return 128 * (shape.warpgroups + 1); }
   [[nodiscard]] constexpr int term_bytes() const {
-    return bare ? 0 : (shape.tile_tokens() * 8) + (shape.tile_channels() * 12);
+    return has_terms ? (shape.tile_tokens() * 8) + (shape.tile_channels() * 12) : 0;
   }
   [[nodiscard]] constexpr int staging_bytes() const {
     return shape.token_rows ? kStagingBytes : lesser(kStagingBytes, shape.columns * 32);

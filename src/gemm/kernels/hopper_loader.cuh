@@ -23,10 +23,12 @@ struct WeightLoad {
   u64 policy;
 };
 
-/// Each block of a cluster fetches its part of the tokens for all of them.
+/// Each block of a cluster fetches its part of the tokens for all of them. The stage's other rows
+/// hold anything, and their sums are dropped.
 PW_INLINE void load_tokens(const HopperArgs& args, const Work& work, int step, Stage stage,
                            ptx::SharedAddress barrier) {
-  const int first_row = (ptx::block_index() % kCluster) * (kTileTokens / kCluster);
+  const int first_row =
+      (ptx::block_index() % kCluster) * (args.run.division.tile_tokens / kCluster);
   PW_UNROLL
   for (int panel = 0; panel < kPanels; ++panel) {
     const ptx::SharedAddress target =
@@ -41,17 +43,21 @@ PW_INLINE void load_tokens(const HopperArgs& args, const Work& work, int step, S
   }
 }
 
+/// Weights that a single tile of tokens uses should be the first to leave L2.
+PW_INLINE u64 weight_policy(const Division& division) {
+  const bool read_once = kGrouped ? kTileTokens <= 64 : division.token_tiles == 1;
+  return read_once ? ptx::streaming_policy() : ptx::normal_policy();
+}
+
 template <class Format>
 PW_INLINE void load_stages(const HopperArgs& args) {
+  const int token_bytes = kGathers ? 0 : args.run.division.tile_tokens * kPanels * 128;
   StageRing ring = stage_ring();
   for_each_work(args.run, [&](const Work& work) {
-    // Weights that a single tile of tokens uses should be the first to leave L2.
-    const bool read_once =
-        kConfig.form.grouped ? kTileTokens <= 64 : args.run.division.token_tiles == 1;
-    const u64 policy = read_once ? ptx::streaming_policy() : ptx::normal_policy();
+    const u64 policy = weight_policy(args.run.division);
     PW_NO_UNROLL
     for (int step = work.first_step; step < work.first_step + work.steps; ++step) {
-      const int bytes = (kGathers ? 0 : TokenRows::kBytes) + Format::bytes(args, work, step);
+      const int bytes = token_bytes + Format::bytes(args, work, step);
       ring.wait_until_empty();
       const Stage stage = ring.tile();
       const ptx::SharedAddress barrier = ring.publish_after(bytes);
@@ -61,6 +67,23 @@ PW_INLINE void load_stages(const HopperArgs& args) {
       }
     }
   });
+}
+
+/// Brings the block's first weights into L2 while the previous kernel ends, so that memory does not
+/// idle between the two. L2 is coherent, so this is safe even if that kernel writes the weights.
+template <class Format>
+PW_INLINE void prefetch_weights(const HopperArgs& args) {
+  // On an H100, more of the 4-bit weights only delay the first loads.
+  constexpr int kSmBytes = (kConfig.form.weights == Weights::kInt4 ? 32 : 64) << 10;
+  constexpr int kSteps =
+      ceil_div(kSmBytes, kConfig.shape.blocks_per_sm * kConfig.shape.weight_bytes);
+  const Work work = args.run.division.work(kConfig, args.run.problem, ptx::block_index() / kCluster,
+                                           ptx::block_index() % kCluster, LoadGlobal{});
+  if (work.tokens.first > 0) return;
+  const u64 policy = weight_policy(args.run.division);
+  PW_NO_UNROLL
+  for (int step = 0; step < lesser(work.steps, kSteps); ++step)
+    Format::prefetch(args, work, work.first_step + step, policy);
 }
 
 template <class Format>

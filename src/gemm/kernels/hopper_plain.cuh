@@ -6,6 +6,7 @@
 #include "device/types.h"
 #include "gemm/kernels/hopper.cuh"
 #include "gemm/kernels/hopper_rows.cuh"
+#include "gemm/kernels/hopper_runs.cuh"
 #include "gemm/kernels/hopper_stages.cuh"
 #include "gemm/kernels/problem.h"
 #include "gemm/kernels/work.h"
@@ -21,6 +22,12 @@ struct SumType<true> {
   using Type = int;
 };
 
+struct NoScales {
+  NoScales() = default;
+  PW_INLINE NoScales(Stage /*stage*/, int /*first_row*/, int /*panel*/) {}
+  static PW_INLINE float of(int /*slab*/, int /*i*/) { return 1; }
+};
+
 struct PlainWeights : RowWeights {
   using Sum = SumType<kConfig.form.type == Operand::kI8>::Type;
   static constexpr bool kCopiesScales = false;
@@ -29,7 +36,7 @@ struct PlainWeights : RowWeights {
   static PW_INLINE void multiply(const RunArgs& /*args*/, const Work& work, int first_row,
                                  Stages& stages, Sums& sums) {
     if constexpr (kConfig.form.type == Operand::kE4M3 && !kConfig.form.fast_sums) {
-      multiply_in_runs(work.steps, first_row, stages, sums);
+      Runs<NoScales>(first_row, stages, sums).multiply(work.steps);
     } else {
       multiply_straight(work.steps, first_row, stages, sums);
     }
@@ -56,24 +63,6 @@ struct PlainWeights : RowWeights {
     stages.release();
     PW_UNROLL
     for (int slab = 0; slab < kSlabs; ++slab) ptx::pin_registers(sums[slab]);
-  }
-
-  template <class Sums>
-  static PW_INLINE void multiply_in_runs(int steps, int first_row, Stages& stages, Sums& sums) {
-    clear(sums);
-    PW_NO_UNROLL
-    for (int step = 0; step < steps; ++step) {
-      const Stage stage = stages.take();
-      PW_UNROLL
-      for (int panel = 0; panel < kPanels; ++panel) {
-        const auto done = [&] {
-          if (panel + 1 == kPanels) stages.release();
-        };
-        multiply_run(
-            sums, stage, first_row, panel, [] {}, done,
-            [](int /*slab*/, int /*i*/) { return 1.0F; });
-      }
-    }
   }
 };
 

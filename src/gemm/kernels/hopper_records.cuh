@@ -55,6 +55,19 @@ struct RecordWeights {
       for (int i = 0; i < kTileSlabs * kRecords; ++i) copy(i / kRecords, i % kRecords, 1);
     }
   }
+
+  static PW_INLINE void prefetch(const HopperArgs& args, const Work& work, int step, u64 policy) {
+    const Problem& problem = args.run.problem;
+    const int records = ceil_div(problem.depth, kRecordDepth);
+    const int first = step * kRecords;
+    PW_UNROLL
+    for (int channel = 0; channel < kTileChannels; channel += kSlabChannels) {
+      if (work.first_channel + channel >= problem.channels) break;
+      const i64 stored = (i64{(work.first_channel + channel) / kSlabChannels} * records) + first;
+      ptx::tma_prefetch(problem.weights + (stored * kRecordBytes),
+                        lesser(kRecords, records - first) * kRecordBytes, policy);
+    }
+  }
 };
 
 }  // namespace pagewarp::gemm

@@ -1,7 +1,6 @@
 // Weights that are rows of the activations' type: both operands stay in shared memory.
 #pragma once
 
-#include "device/ptx/math.cuh"
 #include "device/ptx/tma.cuh"
 #include "device/ptx/wgmma.cuh"
 #include "device/ptx/wgmma_int8.cuh"
@@ -35,6 +34,14 @@ struct RowWeights {
       }
     }
   }
+
+  static PW_INLINE void prefetch(const HopperArgs& args, const Work& work, int step, u64 policy) {
+    PW_UNROLL
+    for (int panel = 0; panel < kPanels; ++panel) {
+      ptx::tma_prefetch(args.weight_map, ((step * kPanels) + panel) * kPanelDepth,
+                        work.first_channel, 0, 0, policy);
+    }
+  }
 };
 
 /// Starts the products of one panel of the slab at `row`.
@@ -50,44 +57,6 @@ PW_INLINE void start_panel(Sum (&sums)[kColumns / 2], Stage stage, int row, int 
       ptx::wgmma_int8(sums, a, b, accumulate || step % 4 > 0);
     } else {
       ptx::wgmma<element_of(kConfig.form.type), false>(sums, a, b, accumulate || step % 4 > 0);
-    }
-  }
-}
-
-PW_INLINE void clear(float (&sums)[kSlabs][kColumns / 2]) {
-  PW_UNROLL
-  for (int i = 0; i < kSlabs * kColumns / 2; ++i) sums[i % kSlabs][i / kSlabs] = 0;
-}
-
-/// FP8 products keep only about 14 bits of their sums, so runs of 128 are added up in
-/// ordinary registers. Runs of this many slabs go together.
-constexpr int kSlabsAtOnce = kSlabs * kColumns <= 128 ? kSlabs : 1;
-
-/// Adds the products of one panel, times `scale_of(slab, i)`, to the sums. It calls
-/// `meanwhile()` under the last products, and `done()` once they have ended.
-template <class Meanwhile, class Done, class ScaleOf>
-PW_INLINE void multiply_run(float (&sums)[kSlabs][kColumns / 2], Stage stage, int first_row,
-                            int panel, Meanwhile meanwhile, Done done, ScaleOf scale_of) {
-  PW_UNROLL
-  for (int first = 0; first < kSlabs; first += kSlabsAtOnce) {
-    float runs[kSlabsAtOnce][kColumns / 2];
-    ptx::wgmma_fence();
-    PW_UNROLL
-    for (int i = 0; i < kSlabsAtOnce; ++i) {
-      start_panel(runs[i], stage, first_row + (64 * (first + i)), panel, false);
-    }
-    ptx::wgmma_commit();
-    if (first + kSlabsAtOnce == kSlabs) meanwhile();
-    ptx::wgmma_wait<0>();
-    if (first + kSlabsAtOnce == kSlabs) done();
-    PW_UNROLL
-    for (int i = 0; i < kSlabsAtOnce; ++i) {
-      ptx::pin_registers(runs[i]);
-      PW_UNROLL
-      for (int j = 0; j < kColumns / 2; ++j) {
-        sums[first + i][j] = ptx::fma(runs[i][j], scale_of(first + i, j), sums[first + i][j]);
-      }
-      ptx::pin_registers(sums[first + i]);
     }
   }
 }

@@ -23,11 +23,11 @@ constexpr int kCluster = kConfig.shape.cluster;
 constexpr bool kTokenRows = kConfig.shape.token_rows;
 constexpr bool kGated = kConfig.form.fusion.gate != Gate::kNone;
 constexpr bool kGathers = kConfig.form.fusion.gathers;
-constexpr bool kHasTerms = !kGated && !kConfig.form.fusion.bare;
+constexpr bool kGrouped = kConfig.form.grouped;
 constexpr int kTileTokens = kConfig.shape.tile_tokens();
 constexpr int kTileChannels = kConfig.shape.tile_channels();
 constexpr int kPanelDepth = 128 / operand_bytes(kConfig.form.type);
-constexpr HopperLayout kLayout{kConfig.shape, kConfig.form.fusion.bare};
+constexpr HopperLayout kLayout{kConfig.shape, !kGrouped};
 
 using TokenRows = Tile<kTileTokens, kPanels * 128>;
 

@@ -35,8 +35,6 @@ struct Fusion {
   Gate gate;
   /// Whether each row of the activations is at an offset of its own.
   bool gathers;
-  /// Whether it leaves out the terms, and so may have room for another stage.
-  bool bare;
 
   friend constexpr bool operator==(const Fusion&, const Fusion&) = default;
 };
@@ -49,7 +47,8 @@ struct Form {
   bool fast_sums;  ///< FP8 sums may stay in the tensor cores' short accumulator.
   int group;       ///< Of packed weights: depth that shares a scale, or 0.
   bool zero_points;
-  bool grouped;  ///< Whether there are experts.
+  bool
+      grouped;  ///< Whether there are experts. Then the scales and the bias of Problem are missing.
   Fusion fusion;
 
   friend constexpr bool operator==(const Form&, const Form&) = default;

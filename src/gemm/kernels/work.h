@@ -19,6 +19,7 @@ struct Work {
 struct Division {
   int clusters;           ///< That are launched.
   int token_tiles;        ///< If the product is grouped, the most that there can be.
+  int tile_tokens;        ///< Of each but the last. The kernel's tile may have room for more.
   Divisor splits;         ///< Of the depth. None is empty.
   Divisor channel_turns;  ///< Tiles of channels, over the size of a cluster.
   Divisor band;           ///< Token tiles. It divides `token_tiles`, and is 1 if grouped.
@@ -42,8 +43,8 @@ struct Division {
     const int token_tile = tile + ((band_index - column) * band.value);
     const int channel_turn = column - (band_index * channel_turns.value);
     const int split = turn - (tile * splits.value);
-    const int first = token_tile * config.shape.tile_tokens();
-    TokenTile tokens{0, first, lesser(problem.tokens - first, config.shape.tile_tokens()), 0};
+    const int first = token_tile * tile_tokens;
+    TokenTile tokens{0, first, lesser(problem.tokens - first, tile_tokens), 0};
     if (config.form.grouped) tokens = load(problem.token_tiles + token_tile);
     return {.tokens = tokens,
             .first_channel =

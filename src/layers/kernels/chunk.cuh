@@ -1,6 +1,7 @@
 // A lane's part of a chunk, on its way from the inputs to finished values.
 #pragma once
 
+#include "device/activation.cuh"
 #include "device/ptx/cp_async.cuh"
 #include "device/ptx/math.cuh"
 #include "device/ptx/memory.cuh"
@@ -11,21 +12,9 @@
 
 namespace pagewarp::layers {
 
-/// x * sigmoid(z), from -z / ln 2.
-PW_INLINE float times_sigmoid(float x, float exponent) {
-  return x * ptx::reciprocal(1 + ptx::exp2(exponent));
-}
-
 PW_INLINE float activate(float x) {
-  constexpr float kLog2E = 1.44269504F;
-  if constexpr (kConfig.operation == Operation::kSilu) {
-    return times_sigmoid(x, -kLog2E * x);
-  } else if constexpr (kConfig.operation == Operation::kGeluTanh) {
-    constexpr float kLinear = -2 * 0.797884561F * kLog2E;  // (1 + tanh(u)) / 2 = sigmoid(2 u)
-    return times_sigmoid(x, x * ptx::fma(x * x, 0.044715F * kLinear, kLinear));
-  } else {
-    return 0.5F * x * (1 + erff(0.707106781F * x));
-  }
+  if constexpr (kConfig.operation == Operation::kSilu) return silu(x);
+  return kConfig.operation == Operation::kGeluTanh ? gelu_tanh(x) : gelu(x);
 }
 
 class Chunk {

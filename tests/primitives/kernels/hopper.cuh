@@ -90,6 +90,7 @@ PW_INLINE void load_run(const Args& args) {
   init_barriers(1, 1);
   if (ptx::thread_index() == 0) {
     const int bytes = 4 * args.out_words;
+    ptx::tma_prefetch(args.in + 4, bytes, ptx::streaming_policy());
     ptx::mbarrier_arrive_expecting(barrier(0), bytes);
     const ptx::SharedAddress target = slot(0) + args.target_offset;
     args.which == Case::kTmaCopy
@@ -106,6 +107,7 @@ PW_INLINE void load_box(const Args& args) {
   if (ptx::thread_index() == 0) {
     const int* at = args.coordinates;
     ptx::prefetch_tensor_map(args.map);
+    ptx::tma_prefetch(args.map, at[0], at[1], at[2], at[3], ptx::normal_policy());
     ptx::mbarrier_arrive_expecting(barrier(0), 4 * args.out_words);
     ptx::tma_load(slot(0) + args.target_offset, args.map, at[0], at[1], at[2], at[3], barrier(0));
   }

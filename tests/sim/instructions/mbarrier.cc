@@ -44,6 +44,8 @@ int find_mbarrier(Block& block, u32 address) {
 void complete_arrival(Block& block, int barrier_index) {
   Mbarrier& barrier = block.mbarriers[barrier_index];
   if (barrier.pending_arrivals == 0) fail("one arrival too many in ", describe(barrier));
+  if (barrier.seen_phase != barrier.phase)
+    fail("an arrival in ", describe(barrier), ", before any wait has seen the last phase end");
   --barrier.pending_arrivals;
   end_phase_if_complete(block, barrier);
 }
@@ -101,6 +103,7 @@ void mbarrier_wait(u32 barrier, u32 parity, Site site) {
     block.scheduler.sleep(block.mbarriers[index].waiters,
                           [&block, index] { return describe(block.mbarriers[index]); });
   }
+  block.mbarriers[index].seen_phase = block.mbarriers[index].phase;
   block.shared.receive_fence(block.mbarriers[index].fence, block.thread().index);
 }
 

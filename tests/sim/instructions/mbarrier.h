@@ -15,6 +15,7 @@ struct Mbarrier {
   int pending_arrivals = 0;
   int pending_bytes = 0;  ///< Negative while bytes have landed that nobody has announced.
   u32 phase = 0;
+  u32 seen_phase = 0;  ///< Its `phase` when a wait last returned.
   FenceTime fence = 0;
   WaitList waiters{};
 };

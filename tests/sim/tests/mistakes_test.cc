@@ -110,7 +110,8 @@ TEST(Mistakes, MisusedMbarrier) {
 
 TEST(Mistakes, MissingWaitOnAnMbarrier) {
   expect_pipeline(kLateFullWait, "lost an operand: shared offset [0-9]+ changed");
-  expect_pipeline(kNoEmptyWait, "one arrival too many");
+  expect_pipeline(kNoEmptyWait, "one arrival too many|before any wait has seen");
+  expect_pipeline(kPhaseNeverAwaited, "phase 1 .* before any wait has seen the last phase end");
   expect_pipeline(kTmaNeverAwaited, "tma_load at .*: the block ended with this copy pending");
 }
 

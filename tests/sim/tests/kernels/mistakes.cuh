@@ -63,11 +63,13 @@ PW_KERNEL(reverse, kReverseThreads, 1, MistakeArgs) {
   if (args.makes(kLateWaitForPrevious)) ptx::wait_for_previous_kernel();
 }
 
-// Shared memory holds one tile of 64 x 64 bf16, a tile of zeros and two barriers.
+// Shared memory holds one tile of 64 x 64 bf16, a tile of zeros and three barriers.
 PW_INLINE ptx::SharedAddress tile() { return ptx::shared_base(); }
 PW_INLINE ptx::SharedAddress zeros() { return tile() + kTileBytes; }
 PW_INLINE ptx::SharedAddress full() { return zeros() + kTileBytes; }
 PW_INLINE ptx::SharedAddress empty() { return full() + 8; }
+
+PW_INLINE ptx::SharedAddress unwatched() { return full() + 16; }
 
 PW_INLINE void set_up(const MistakeArgs& args) {
   if (ptx::thread_index() == 0 && !args.makes(kNoMbarrierInit)) {
@@ -84,9 +86,11 @@ PW_INLINE void set_up(const MistakeArgs& args) {
 
 PW_INLINE void load_tiles(const MistakeArgs& args) {
   const TensorMap copy = args.map;
+  ptx::mbarrier_init(unwatched(), 1);
   for (int step = 0; step < kPipelineSteps + args.pick(0, kTmaNeverAwaited, 1); ++step) {
     if (!args.makes(kNoEmptyWait)) ptx::mbarrier_wait(empty(), (step & 1) ^ 1);
     ptx::mbarrier_arrive_expecting(full(), kTileBytes + args.pick(0, kTooManyBytesExpected, 16));
+    if (args.makes(kPhaseNeverAwaited)) ptx::mbarrier_arrive(unwatched());
     if (args.makes(kExtraArrival)) ptx::mbarrier_arrive(full());
     ptx::tma_load(tile() + args.pick(0, kTmaMisaligned, 64),
                   args.makes(kTensorMapCopied) ? copy : args.map, 0, 0, step, 0, full());

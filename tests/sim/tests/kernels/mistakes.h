@@ -35,6 +35,7 @@ enum class Mistake : int {
   kMbarrierCountTooHigh,
   kExtraArrival,
   kTooManyBytesExpected,
+  kPhaseNeverAwaited,
   kLateFullWait,
   kNoEmptyWait,
   kEarlyRelease,
@@ -74,10 +75,10 @@ inline constexpr int kReverseSharedBytes = 2 * 16 * kReverseThreads;
 inline constexpr int kPipelineThreads = 256;
 inline constexpr int kPipelineSteps = 4;
 inline constexpr int kTileBytes = 64 * 128;
-inline constexpr int kPipelineSharedBytes = (2 * kTileBytes) + 16;
+inline constexpr int kPipelineSharedBytes = (2 * kTileBytes) + 24;
 
 inline constexpr int kRelayThreads = 384;
-inline constexpr int kRelaySharedBytes = kPipelineSharedBytes + 8;
+inline constexpr int kRelaySharedBytes = kPipelineSharedBytes;
 
 struct MistakeArgs {
   TensorMap map;

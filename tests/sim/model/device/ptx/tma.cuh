@@ -32,4 +32,13 @@ inline void tma_copy(SharedAddress target, const void* source, int bytes, Shared
   sim::tma_copy(target, source, bytes, barrier, site);
 }
 
+inline void tma_prefetch(const TensorMap& map, int /*c0*/, int /*c1*/, int /*c2*/, int /*c3*/,
+                         u64 /*policy*/, PW_SITE) {
+  sim::prefetch_tensor_map(map, site);  // The map bounds the box.
+}
+
+inline void tma_prefetch(const void* source, int bytes, u64 /*policy*/, PW_SITE) {
+  sim::check_global(sim::Access::kPrefetch, source, bytes, 16, site);
+}
+
 }  // namespace pagewarp::ptx
