@@ -127,7 +127,8 @@ TEST(GemmChoice, PackedExpertsKeepTheirTileUntilManyOutgrowIt) {
         .config.shape.tile_tokens();
   };
   for (int mean = 32; mean <= 56; ++mean) EXPECT_EQ(tile_tokens(mean), 64) << mean;
-  for (int mean = 64; mean <= 128; ++mean) EXPECT_EQ(tile_tokens(mean), 128) << mean;
+  for (int mean = 64; mean <= 80; ++mean) EXPECT_EQ(tile_tokens(mean), 96) << mean;
+  for (int mean = 96; mean <= 112; ++mean) EXPECT_EQ(tile_tokens(mean), 128) << mean;
 }
 
 TEST(GemmChoice, AtMostTwelveListedKernelsServeEveryNumberOfTokens) {

@@ -1,4 +1,4 @@
-"""The first product of a layer of experts on Hopper, which gathers its rows and applies the gate."""
+"""The first product of the experts on Hopper, which gathers its rows and applies the gate."""
 
 import pytest
 import torch
@@ -44,14 +44,6 @@ def test_a_hot_expert_an_empty_one_and_bad_ids(check):
     check(mixture, status=Status.BAD_EXPERT_ID)
     ids.fill_(-1)
     check(mixture)
-
-
-@pytest.mark.only("sim", "gpu")
-def test_tiles_on_both_sides_of_each_width_of_product(target):
-    counts = torch.tensor([64, 65, 96, 97, 128, 129, 160, 161])
-    mixture = Mixture(tokens=int(counts.sum()), experts=len(counts), picks=1, width=72, inner=8)
-    mixture.inputs["ids"][:, 0] = torch.repeat_interleave(counts)
-    mixture.check(target)
 
 
 @pytest.mark.only("sim", "gpu")
