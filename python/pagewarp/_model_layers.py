@@ -81,9 +81,7 @@ def _rope(arch: int, rank: Rank) -> Iterator[Kernel]:
     config, dtype = rank.config, rank.dtype
     latent_part = count(config, ("qk_rope_head_dim",))
     head_dim = latent_part or rank.model.head_dim
-    fraction = config.get("partial_rotary_factor") or 1
-    if not isinstance(fraction, int | float) or not 0 < fraction <= 1:
-        raise ValueError(f"partial_rotary_factor is {shown(fraction)}; it must be in (0, 1]")
+    fraction = _rotary_fraction(config)
     if (rotary_dim := int(head_dim * fraction)) == 0:
         raise ValueError(f"partial_rotary_factor is {fraction}, which leaves no channel to rotate")
     for table in (None, "float32", dtype):
@@ -97,6 +95,15 @@ def _rope(arch: int, rank: Rank) -> Iterator[Kernel]:
                 cos_sin_dtype=table,
                 value_dim=value_dim,
             )
+
+
+def _rotary_fraction(config: dict[str, Any]) -> float:
+    """As in Transformers, a value in `rope_parameters` comes first."""
+    key, nested = "partial_rotary_factor", config.get("rope_parameters")
+    fraction = (isinstance(nested, dict) and nested.get(key)) or config.get(key) or 1
+    if not isinstance(fraction, int | float) or not 0 < fraction <= 1:
+        raise ValueError(f"{key} is {shown(fraction)}; it must be in (0, 1]")
+    return fraction
 
 
 def _sampling(arch: int, rank: Rank) -> Iterator[Kernel]:

@@ -199,6 +199,17 @@ def test_precompile_covers_the_other_layers_of_a_rank(command, config_file, requ
     assert len(set(requested)) == len(requested)
 
 
+@pytest.mark.parametrize("settings", [
+    {"partial_rotary_factor": 0.25, "rope_parameters": {"rope_theta": 1e4}},
+    {"rope_parameters": {"partial_rotary_factor": 0.25}},
+    {"partial_rotary_factor": 0.5, "rope_parameters": {"partial_rotary_factor": 0.25}},
+])  # fmt: skip
+def test_precompile_finds_the_rotated_share_of_a_head(command, config_file, requested, settings):
+    config = config_file(WHOLE_LLAMA | settings)
+    assert command("precompile", "--config", config, "--arch", 90)[0] == 0
+    assert set(requested) > set(rope_kernels(90, "bfloat16", 128, rotary_dim=32))
+
+
 def compressed(activations=None, **weights):
     scheme = {"weights": weights, "input_activations": activations}
     return {"quant_method": "compressed-tensors", "config_groups": {"group_0": scheme}}
