@@ -35,6 +35,12 @@ def exact_attention(
     return torch.einsum("hgij,jhd->ihgd", scores.softmax(-1), v.double()).flatten(1, 2)
 
 
+def rounding_error(exact: torch.Tensor, dtype: torch.dtype) -> float:
+    """The worst relative L2 error of a row that storing it in this type causes."""
+    stored = exact.float().to(dtype).double()
+    return float(((stored - exact).norm(dim=-1) / exact.norm(dim=-1)).max())
+
+
 def check_rows(out: torch.Tensor, rows: torch.Tensor, exact: torch.Tensor, bound: float) -> float:
     """The worst relative L2 error along the last axis of `out[rows]`. All of `out` is finite."""
     finite = out.isfinite()

@@ -7,9 +7,8 @@ import torch
 from pagewarp._gemm import gemm_workspace_bytes, scaled_gemm
 from pagewarp.bench._checks import check_rows, sample_rows
 from pagewarp.bench._gemm_cases import GemmCase
-from pagewarp.bench._shaped import require_memory
 from pagewarp.bench._timing import copies_for
-from pagewarp.bench._workload import Candidate
+from pagewarp.bench._workload import Candidate, require_memory
 
 _BLOCK = 128
 _ROW_BOUND, _FAST_ROW_BOUND = 0.003, 0.01  # Rounding to bfloat16 alone gives 0.0017.

@@ -7,9 +7,8 @@ import torch
 from pagewarp._layers import gated_activation, norm, quantize
 from pagewarp.bench._checks import WrongResultError
 from pagewarp.bench._layer_cases import LayerCase
-from pagewarp.bench._shaped import require_memory
 from pagewarp.bench._timing import copies_for
-from pagewarp.bench._workload import Candidate
+from pagewarp.bench._workload import Candidate, require_memory
 
 _CHECKED_ROWS = 64
 GROUP = 128

@@ -12,9 +12,8 @@ from pagewarp._mla import MlaPlan, sparse_mla, sparse_mla_workspace_size
 from pagewarp._mla_cache import MlaCache
 from pagewarp.bench import _checks
 from pagewarp.bench._deepseek_cases import GROUP, LATENT, MlaCase
-from pagewarp.bench._shaped import require_memory
 from pagewarp.bench._timing import copies_for
-from pagewarp.bench._workload import Candidate
+from pagewarp.bench._workload import Candidate, require_memory
 
 _E4M3 = torch.float8_e4m3fn
 _SCALES_END = LATENT + 4 * LATENT // GROUP  # In the bytes of a record.

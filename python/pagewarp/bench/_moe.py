@@ -8,10 +8,9 @@ from pagewarp._moe import expert_layer, expert_workspace_bytes
 from pagewarp._packed import PackedWeights, pack_weights
 from pagewarp.bench._checks import check_rows, sample_rows
 from pagewarp.bench._moe_cases import MoeCase
-from pagewarp.bench._packed import _widen
-from pagewarp.bench._shaped import require_memory
+from pagewarp.bench._packed import widen
 from pagewarp.bench._timing import copies_for
-from pagewarp.bench._workload import Candidate
+from pagewarp.bench._workload import Candidate, require_memory
 
 _BLOCK = 128
 _WEIGHT_BYTES = {"bf16": 2, "fp8block": 1, "w4a16": 0.5 + 2 / _BLOCK}
@@ -47,7 +46,7 @@ class _Matrices:
     def exact(self, expert: int) -> torch.Tensor:
         values, scales = self._values[expert], self._scales[expert]
         if self._kind == "w4a16":
-            return _widen(values, scales)
+            return widen(values, scales)
         if self._kind == "bf16":
             return values.double()
         spread: torch.Tensor = scales.repeat_interleave(_BLOCK, 0).repeat_interleave(_BLOCK, 1)

@@ -6,11 +6,10 @@ from typing import Any
 import torch
 
 import pagewarp
-from pagewarp.bench._checks import check_rows, sample_rows
-from pagewarp.bench._shaped import require_memory, rounding_error
+from pagewarp.bench._checks import check_rows, rounding_error, sample_rows
 from pagewarp.bench._shaped_case import item_bytes
 from pagewarp.bench._timing import copies_for
-from pagewarp.bench._workload import Candidate
+from pagewarp.bench._workload import Candidate, require_memory
 
 _ARITHMETIC_BOUND = 1e-4
 

@@ -7,16 +7,15 @@ import torch
 from pagewarp._packed import PackedWeights, pack_weights, packed_gemm
 from pagewarp.bench._checks import check_rows, sample_rows
 from pagewarp.bench._packed_cases import PackedCase
-from pagewarp.bench._shaped import require_memory
 from pagewarp.bench._timing import copies_for
-from pagewarp.bench._workload import Candidate
+from pagewarp.bench._workload import Candidate, require_memory
 
 _GROUP = 128
 _ROW_BOUND = 0.003  # Rounding to bfloat16 alone gives 0.0017.
 _REFERENCE_CHANNELS = 2048  # Widened to float64 at a time.
 
 
-def _widen(words: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+def widen(words: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     """The weights of a compressed-tensors checkpoint, rounded to the type of its scales."""
     codes = (words[..., None] >> torch.arange(0, 32, 4, device=words.device)) & 15
     return ((codes.view(*scales.shape, _GROUP) - 8) * scales[..., None]).flatten(1).double()
@@ -50,7 +49,7 @@ class PackedWorkload:
         self.rows = torch.tensor(sample_rows(tokens), device=device)
         sampled = self.a[self.rows].double()
         parts = (torch.split(tensor.to(device), _REFERENCE_CHANNELS) for tensor in (words, scales))
-        self.exact = torch.cat([sampled @ _widen(*part).T for part in zip(*parts, strict=True)], 1)
+        self.exact = torch.cat([sampled @ widen(*part).T for part in zip(*parts, strict=True)], 1)
 
     def candidate(self) -> Candidate:
         def call(copy: int) -> object:

@@ -12,9 +12,9 @@ from pagewarp.bench import _peers, _replay_deepseek, _runner
 from pagewarp.bench._movers import AppendWorkload, MergeWorkload
 from pagewarp.bench._report import OURS, Result, describe
 from pagewarp.bench._requests import Requests
-from pagewarp.bench._shaped import ShapedWorkload, require_memory
+from pagewarp.bench._shaped import ShapedWorkload
 from pagewarp.bench._shaped_case import MAX_QUERY_TOKENS, ShapedCase
-from pagewarp.bench._workload import Candidate, Workload
+from pagewarp.bench._workload import Candidate, Workload, require_memory
 
 
 def name_of(call: Call) -> str:

@@ -11,10 +11,9 @@ from pagewarp.bench import _indexer, _mla
 from pagewarp.bench._checks import check_rows, sample_rows
 from pagewarp.bench._deepseek_cases import SCHEDULE_SHAPE, IndexerShape, MlaCase
 from pagewarp.bench._requests import Requests
-from pagewarp.bench._shaped import require_memory
 from pagewarp.bench._timing import copies_for
 from pagewarp.bench._top_k import TopKWorkload
-from pagewarp.bench._workload import Candidate, Workload
+from pagewarp.bench._workload import Candidate, Workload, require_memory
 
 _Fields = dict[str, Any]
 _INDEX_CHANNELS = 128

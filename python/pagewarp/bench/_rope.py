@@ -7,9 +7,8 @@ import torch
 from pagewarp._rope import RopeCache, apply_rope
 from pagewarp.bench._layer_cases import RopeCase
 from pagewarp.bench._layers import BOUND, checked_error, sampled_rows
-from pagewarp.bench._shaped import require_memory
 from pagewarp.bench._timing import copies_for
-from pagewarp.bench._workload import Candidate
+from pagewarp.bench._workload import Candidate, require_memory
 
 _POSITIONS = 8192
 

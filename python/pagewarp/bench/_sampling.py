@@ -8,10 +8,9 @@ import torch
 from pagewarp._sampling import filter_scores, sample, sampling_workspace_bytes
 from pagewarp.bench._checks import WrongResultError, check_rows, sample_rows
 from pagewarp.bench._sampling_cases import SamplingCase
-from pagewarp.bench._shaped import require_memory
 from pagewarp.bench._shaped_case import item_bytes
 from pagewarp.bench._timing import copies_for
-from pagewarp.bench._workload import Candidate
+from pagewarp.bench._workload import Candidate, require_memory
 
 _ROUNDING = 1e-5  # Of the mass above a token.
 _FILTER_ROUNDING = 2e-4  # Likewise, where every token near the cut is looked at.

@@ -1,6 +1,5 @@
 """The workload of a `ShapedCase`."""
 
-import os
 from typing import Any
 
 import torch
@@ -9,28 +8,12 @@ import pagewarp
 from pagewarp.bench import _checks
 from pagewarp.bench._attention import AttentionWorkload
 from pagewarp.bench._shaped_case import ShapedCase
+from pagewarp.bench._workload import require_memory
 
 # e5m2 has one bit less than e4m3.
 _ROW_BOUNDS = _checks.ATTENTION_BOUNDS | {
     "float8_e5m2": 2 * _checks.ATTENTION_BOUNDS["float8_e4m3fn"]
 }
-_HOST_COPIES = 3  # The inputs, the wider values that they are drawn from, and the reference.
-
-
-def require_memory(device: str, size_bytes: int) -> None:
-    """A GPU refuses an allocation that is too large, but the host would kill the process."""
-    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if device == "cpu" and _HOST_COPIES * size_bytes > memory_bytes:
-        raise RuntimeError(
-            f"the tensors take {size_bytes / 2**30:.1f} GiB; on the CPU they may take "
-            f"1/{_HOST_COPIES} of the {memory_bytes / 2**30:.1f} GiB of memory"
-        )
-
-
-def rounding_error(exact: torch.Tensor, dtype: torch.dtype) -> float:
-    """The worst relative L2 error of a row that storing it in this type causes."""
-    stored = exact.float().to(dtype).double()
-    return float(((stored - exact).norm(dim=-1) / exact.norm(dim=-1)).max())
 
 
 class ShapedWorkload(AttentionWorkload):
@@ -52,7 +35,7 @@ class ShapedWorkload(AttentionWorkload):
         rows, exact = self._reference
         bound = _ROW_BOUNDS[self.case.dtype]
         if self.out.dtype != self._usual_out_dtype:
-            bound += 2 * rounding_error(exact, self.out.dtype)
+            bound += 2 * _checks.rounding_error(exact, self.out.dtype)
         return _checks.check_rows(out.float(), rows, exact, bound)
 
     def _block_table(self) -> pagewarp.BlockTable:

@@ -8,10 +8,9 @@ import torch
 from pagewarp._packed import PackedWeights, packed_gemm
 from pagewarp._sparse import pack_sparse_fp8, pack_sparse_int4
 from pagewarp.bench._checks import check_rows, sample_rows
-from pagewarp.bench._shaped import require_memory
 from pagewarp.bench._sparse_cases import SparseCase
 from pagewarp.bench._timing import copies_for
-from pagewarp.bench._workload import Candidate
+from pagewarp.bench._workload import Candidate, require_memory
 
 _GROUP = 128
 _PAIRS = sorted(set(permutations((True, True, False, False))))

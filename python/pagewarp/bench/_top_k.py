@@ -6,10 +6,9 @@ import torch
 
 from pagewarp._top_k import top_k
 from pagewarp.bench._checks import WrongResultError
-from pagewarp.bench._shaped import require_memory
 from pagewarp.bench._shaped_case import item_bytes
 from pagewarp.bench._timing import copies_for
-from pagewarp.bench._workload import Candidate
+from pagewarp.bench._workload import Candidate, require_memory
 
 
 class TopKWorkload:

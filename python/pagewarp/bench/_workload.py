@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
+_HOST_COPIES = 3  # The inputs, the wider values that they are drawn from, and the reference.
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -25,6 +27,16 @@ class Workload(Protocol):
 
     def candidate(self) -> Candidate:
         """Sets up the implementation under test afresh, under the present environment."""
+
+
+def require_memory(device: str, size_bytes: int) -> None:
+    """A GPU refuses an allocation that is too large, but the host would kill the process."""
+    memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if device == "cpu" and _HOST_COPIES * size_bytes > memory_bytes:
+        raise RuntimeError(
+            f"the tensors take {size_bytes / 2**30:.1f} GiB; on the CPU they may take "
+            f"1/{_HOST_COPIES} of the {memory_bytes / 2**30:.1f} GiB of memory"
+        )
 
 
 @contextmanager
