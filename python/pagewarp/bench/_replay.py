@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from tqdm import tqdm
@@ -10,7 +11,7 @@ from pagewarp._cascade import cascade_workspace_size
 from pagewarp._trace import Call
 from pagewarp.bench import _peers, _replay_deepseek, _runner
 from pagewarp.bench._movers import AppendWorkload, MergeWorkload
-from pagewarp.bench._report import OURS, Result, describe
+from pagewarp.bench._report import OURS, Result, attempt, describe
 from pagewarp.bench._requests import Requests
 from pagewarp.bench._shaped import ShapedWorkload
 from pagewarp.bench._shaped_case import MAX_QUERY_TOKENS, ShapedCase
@@ -36,11 +37,7 @@ def run(call: Call, device: str, *, with_peers: bool) -> Iterator[Result]:
     if with_peers and isinstance(work, ShapedWorkload):
         set_ups |= _peers.attention_peers(work)
     for impl, set_up in set_ups.items():
-        try:
-            result = Result(name, impl, place, _runner.measure(work, set_up, device))
-        except Exception as error:
-            result = Result(name, impl, place, failure=describe(error))
-        yield result
+        yield attempt(name, impl, place, partial(_runner.measure, work, set_up, device))
 
 
 def case_of(call: Call) -> ShapedCase:

@@ -1,7 +1,7 @@
 """Results, as a table and as JSON."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -55,6 +55,14 @@ class Result:
 def describe(error: Exception) -> str:
     """One line, of bounded length."""
     return one_line(f"{type(error).__name__}: {' '.join(str(error).split())}")
+
+
+def attempt(case: str, impl: str, device: str, measure: Callable[[], Measurement]) -> Result:
+    """Any error becomes the row's failure, so that the other rows still run."""
+    try:
+        return Result(case, impl, device, measure())
+    except Exception as error:
+        return Result(case, impl, device, failure=describe(error))
 
 
 def table(results: Sequence[Result]) -> str:

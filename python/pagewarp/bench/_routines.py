@@ -14,7 +14,7 @@ from pagewarp.bench import _flags, _peers, _runner, _timing
 from pagewarp.bench._checks import WrongResultError
 from pagewarp.bench._deepseek_cases import LATENT, MlaCase
 from pagewarp.bench._mla import MlaWorkload
-from pagewarp.bench._report import OURS, Measurement, Result, describe
+from pagewarp.bench._report import OURS, Measurement, Result, attempt, describe
 from pagewarp.bench._shaped import ShapedWorkload
 from pagewarp.bench._workload import Candidate
 
@@ -25,14 +25,13 @@ _DRIVEN_BACKENDS = ("fa2", "fa2_tc", "fa3", "auto")
 
 def run(routine: _flags.Routine, device: str, *, with_peers: bool) -> Iterator[Result]:
     _announce(routine, device)
-    row = partial(Result, routine.case.name, device=_runner.device_name(device))
+    case, place = routine.case, _runner.device_name(device)
     try:
-        case = routine.case
         work: _Work = (
             MlaWorkload(case, device) if isinstance(case, MlaCase) else ShapedWorkload(case, device)
         )
     except RuntimeError as error:
-        yield row(OURS, failure=describe(error))
+        yield Result(case.name, OURS, place, failure=describe(error))
         return
     set_ups: dict[str, Callable[[], Candidate] | str] = {OURS: work.candidate}
     for backend in routine.flags.backends:
@@ -47,13 +46,9 @@ def run(routine: _flags.Routine, device: str, *, with_peers: bool) -> Iterator[R
         set_ups |= _peers.torch_peers(work)
     for impl, entry in set_ups.items():
         if isinstance(entry, str):
-            yield row(impl, skipped=entry)
-            continue
-        try:
-            result = row(impl, measurement=_measure(routine, work, entry()))
-        except Exception as error:
-            result = row(impl, failure=describe(error))
-        yield result
+            yield Result(case.name, impl, place, skipped=entry)
+        else:
+            yield attempt(case.name, impl, place, partial(_measure, routine, work, entry))
 
 
 def _announce(routine: _flags.Routine, device: str) -> None:
@@ -72,8 +67,8 @@ def _announce(routine: _flags.Routine, device: str) -> None:
         tqdm.write(f"{name}: queries and keys of each request: {list(routine.requests)}")
 
 
-def _measure(routine: _flags.Routine, work: _Work, candidate: Candidate) -> Measurement:
-    flags = routine.flags
+def _measure(routine: _flags.Routine, work: _Work, set_up: Callable[[], Candidate]) -> Measurement:
+    flags, candidate = routine.flags, set_up()
     errors, mismatches = [], []
 
     def check(compute: Callable[[], object]) -> float:

@@ -21,7 +21,7 @@ from pagewarp.bench._cases import (
 from pagewarp.bench._deepseek_cases import IndexerCase
 from pagewarp.bench._operations import workload_of
 from pagewarp.bench._peers import dense_sdpa
-from pagewarp.bench._report import OURS, Measurement, Result, describe
+from pagewarp.bench._report import OURS, Measurement, Result, attempt, describe
 from pagewarp.bench._timing import GraphTimer
 from pagewarp.bench._torch_peers import peers_of
 from pagewarp.bench._workload import Candidate, Workload
@@ -74,12 +74,8 @@ def run_case(case: Case, *, with_peers: bool) -> Iterator[Result]:
     except Exception as error:  # Such as no memory for the inputs, or a broken device.
         yield Result(case.name, OURS, device, failure=describe(error))
         return
-    for impl, measure in jobs.items():
-        try:
-            result = Result(case.name, impl, device, measure())
-        except Exception as error:
-            result = Result(case.name, impl, device, failure=describe(error))
-        yield result
+    for impl, job in jobs.items():
+        yield attempt(case.name, impl, device, job)
 
 
 def _jobs(case: Case, *, with_peers: bool) -> Jobs:
