@@ -294,6 +294,19 @@ def test_sparse(target, device, format, bound):
     batch.check(captured(lambda: plan_free(*inputs, return_lse=True, **options), device)(), chosen)
 
 
+@pytest.mark.parametrize("top", [0, 8])
+def test_plan_free_takes_unsigned_lengths(target, device, top):
+    batch = Batch(target, [(2, 20), (1, 3)])
+    table = batch.slots[0][:top].int().repeat(3, 1) if top else batch.table
+    inputs = batch.q, batch.cache.rows, workspace(device), table.to(device)
+
+    def run(dtype):
+        indptr, _, _, lens = (index.view(dtype) for index in batch.lists(device))
+        return plan_free(*inputs, lens, cum_seq_lens_q=indptr, sparse_mla_top_k=top)
+
+    oracle.assert_same_bits(run(torch.uint32), run(torch.int32))
+
+
 def test_plan_free_refusals(target, device):
     batch = Batch(target, [(1, 5), (1, 9)])
     query, rest = (

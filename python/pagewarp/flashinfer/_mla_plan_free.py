@@ -97,6 +97,10 @@ def trtllm_batch_decode_with_kv_cache_mla(
     if lse is not None:
         options["lse"] = _by_token("lse", lse, query.shape[:-1], q.shape[:2])
         options["lse_base2"] = return_lse_base != "basee"
+    seq_lens, cum_seq_lens_q, sparse_mla_top_k_lens = (
+        None if lengths is None else _plan_free.signed(lengths)
+        for lengths in (seq_lens, cum_seq_lens_q, sparse_mla_top_k_lens)
+    )
     if sparse_mla_top_k > 0:
         slots = _by_token(
             "block_tables",

@@ -173,10 +173,10 @@ def trtllm_batch_context_with_kv_cache(
         operation, kv_cache_sf, uses_shared_paged_kv_idx, skip_softmax_threshold_scale_factor
     )
     options = _options(bmm1_scale, bmm2_scale, window_left, sinks)
-    query_indptr = _int32(_first_rows(cum_seq_lens_q, batch_size + 1))
+    query_indptr = signed(_first_rows(cum_seq_lens_q, batch_size + 1))
     options["causal"] = bool(causal) or window_right >= 0
     if window_right > 0 and not causal:  # A causal window, as seen from further right.
-        earlier_keys = _int32(_first_rows(seq_lens, batch_size)) - query_indptr.diff()
+        earlier_keys = signed(_first_rows(seq_lens, batch_size)) - query_indptr.diff()
         options["positions"] = Positions(first_query=earlier_keys + window_right)
         if window_left >= 0:
             options["window_left"] += window_right
@@ -276,7 +276,7 @@ def _draft_queries(
         options.update(causal=False, mask=TreeMask(rows))
     if indptr is None:
         return _multiples(longest, tokens // longest + 1, query.device), longest
-    return _int32(indptr), longest
+    return signed(indptr), longest
 
 
 def _check_uniform(operation: str, query: torch.Tensor, indptr: torch.Tensor, longest: int) -> None:
@@ -291,7 +291,7 @@ def _check_uniform(operation: str, query: torch.Tensor, indptr: torch.Tensor, lo
 
 def _rank_positions(earlier_keys: torch.Tensor, drafts: int, world: int, rank: int) -> Positions:
     """Each query's last visible key among those of a rank, which holds every `world`-th key."""
-    positions = _int32(earlier_keys)[:, None] + _multiples(1, drafts, earlier_keys.device)
+    positions = signed(earlier_keys)[:, None] + _multiples(1, drafts, earlier_keys.device)
     return Positions(queries=(positions.flatten() - rank) // world)
 
 
@@ -412,7 +412,7 @@ def kept_plan(
 
 def block_table(block_tables: torch.Tensor, seq_lens: torch.Tensor, requests: int) -> BlockTable:
     return BlockTable(
-        _int32(_first_rows(block_tables, requests)), _int32(_first_rows(seq_lens, requests))
+        signed(_first_rows(block_tables, requests)), signed(_first_rows(seq_lens, requests))
     )
 
 
@@ -420,5 +420,6 @@ def _first_rows(tensor: torch.Tensor, count: int) -> torch.Tensor:
     return tensor if tensor.shape[0] == count else tensor[:count]
 
 
-def _int32(tensor: torch.Tensor) -> torch.Tensor:
+def signed(tensor: torch.Tensor) -> torch.Tensor:
+    """FlashInfer's lengths may be uint32. A view needs no launch."""
     return tensor.view(torch.int32) if tensor.dtype is torch.uint32 else tensor
