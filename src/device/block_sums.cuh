@@ -9,11 +9,12 @@
 
 namespace pagewarp {
 
-/// The sum over this lane and those below it.
-PW_INLINE int sum_through_lane(int value) {
+/// The sum over this lane and those below it, in the first `kLanes` lanes.
+template <int kLanes = 32, class T>
+PW_INLINE T sum_through_lane(T value) {
   PW_UNROLL
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const int below = ptx::shuffle_up(value, distance);
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    const T below = ptx::shuffle_up(value, distance);
     if (lane_index() >= distance) value += below;
   }
   return value;

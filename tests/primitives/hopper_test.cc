@@ -66,6 +66,15 @@ TEST_F(Hopper, StoreMatricesTransposed) {
   EXPECT_TRUE(gives({.which = Case::kStoreTransposed}, scrambled_rows(4), expected));
 }
 
+TEST_F(Hopper, BlocksOfAClusterSendEachOtherWords) {
+  constexpr int kBlocks = 4;
+  constexpr int kBlockWords = 5 * kThreads;
+  const Words expected = words_from(kBlocks * kBlockWords, [](int word) {
+    return static_cast<u32>((((word / kBlockWords) ^ 1) * kBlockWords) + (word % kBlockWords));
+  });
+  EXPECT_TRUE(run(kSendWords, {}, {0}, expected, {.blocks = kBlocks}));
+}
+
 TEST_F(Hopper, BlocksOfAClusterShareTheirBoxes) {
   constexpr int kBlocks = 6;
   constexpr int kRoundWords = kBlocks * 8 * 32;

@@ -25,6 +25,7 @@ inline constexpr Entry kMixedCases{"mixed_cases", kMixedProgram, kThreads};
 inline constexpr Entry kNumberCases{"number_cases", kNumberProgram, kThreads};
 inline constexpr Entry kPortableCases{"portable_cases", kPortableProgram, kThreads};
 inline constexpr Entry kHopperCases{"hopper_cases", kHopperProgram, kThreads};
+inline constexpr Entry kSendWords{"send_words", kHopperProgram, kThreads, 2};
 inline constexpr Entry kShareBoxes{"share_boxes", kHopperProgram, kThreads, 2};
 inline constexpr Entry kMoveRegisters{"move_registers", kHopperProgram, kRegisterThreads};
 

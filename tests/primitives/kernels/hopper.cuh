@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/ptx/cluster.cuh"
+#include "device/ptx/cluster_send.cuh"
 #include "device/ptx/cp_async.cuh"
 #include "device/ptx/math.cuh"
 #include "device/ptx/mbarrier.cuh"
@@ -301,6 +302,26 @@ PW_KERNEL(move_registers, kRegisterThreads, 1, Args) {
   } else {
     ptx::grow_registers<240>();
     ptx::store_global(args.out + thread, value + 240);
+  }
+}
+
+/// Each thread sends four words and then one to the same thread of the cluster's other block.
+PW_KERNEL(send_words, kThreads, 1, Args) {
+  const int thread = ptx::thread_index();
+  const int block = ptx::block_index();
+  init_barriers(1, 1);
+  ptx::meet_cluster();
+  ptx::wait_for_previous_kernel();
+  const u32 first = 5 * ((block * kThreads) + thread);
+  const int other = (block & 1) ^ 1;
+  ptx::send_to(other, slot(4 * thread), Vector<u32, 4>{{first, first + 1, first + 2, first + 3}},
+               barrier(0));
+  ptx::send_to(other, slot((4 * kThreads) + thread), first + 4, barrier(0));
+  if (thread == 0) ptx::mbarrier_arrive_expecting(barrier(0), 4 * 5 * kThreads);
+  ptx::mbarrier_wait(barrier(0), 0);
+  for (int i = 0; i < 5; ++i) {
+    const int word = i < 4 ? (4 * thread) + i : (4 * kThreads) + thread;
+    ptx::store_global(args.out + first + i, ptx::load_shared<u32>(slot(word)));
   }
 }
 

@@ -91,6 +91,10 @@ void tma_load(u32 target, const TensorMap& map, const int* coordinates, int rank
               Site site);
 void tma_copy(u32 target, const void* source, int bytes, u32 barrier, Site site);
 
+// cluster_send.cuh
+
+void send_to(int rank, u32 target, const void* value, int bytes, u32 barrier, Site site);
+
 // cluster.cuh
 
 void sync_cluster(Site site);
