@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <cmath>
 #include <cstddef>
 #include <string>
 
@@ -23,23 +24,65 @@ int threads_of(Stage stage) {
   return takes_slices(stage) ? kSliceThreads : kRowThreads;
 }
 
-int shared_bytes_of(Stage stage, int chunks) {
-  return stage == Stage::kDraw || stage == Stage::kSettleRows ? RowMemory{chunks}.bytes() : 0;
+bool takes_rows(Stage stage) { return stage == Stage::kDraw || stage == Stage::kSettleRows; }
+
+bool has_top_p(const Problem& problem) {
+  return problem.top_p.tensor.given() || problem.top_p.value < 1;
 }
 
-/// Top-p without top-k may read a row again. Blocks that would have idle SMs to run on share that
-/// pass. The workspace has a tally for each row, so more draws than rows work alone.
-int crew_shift_of(const Problem& problem, int sms) {
-  const bool has_top_p = problem.top_p.tensor.given() || problem.top_p.value < 1;
+/// Whether a draw may have to total the mass above its tries.
+bool shares_tries(const Problem& problem) {
   const bool has_top_k = problem.top_k.value > 0 && !problem.top_k.tensor.given();
-  if (!has_top_p || has_top_k || problem.out.given() || problem.draws > problem.rows) return 0;
-  const int most = std::min(kRowBlocksPerSm * sms / problem.draws, problem.chunks / kBatchChunks);
-  return std::countr_zero(std::bit_floor(static_cast<unsigned>(std::clamp(most, 1, kMaxCrew))));
+  return has_top_p(problem) && !has_top_k && !problem.out.given();
+}
+
+/// Whether some row may well need a cut among more tokens than a block ranks.
+bool likely_searches(const Problem& problem) {
+  if (problem.top_k.tensor.given()) return true;
+  if (problem.top_k.value > 0) return problem.top_k.value > most_ranked_k(problem.chunks);
+  if (problem.top_p.tensor.given()) return true;
+  const bool has_min_p = problem.min_p.tensor.given() || problem.min_p.value > 0;
+  if (problem.out.given()) return has_top_p(problem) || has_min_p;
+  // A draw searches if all its tries fail.
+  return problem.draws * std::pow(1.0 - problem.top_p.value, kTries) > 0.03;
+}
+
+/// A crew that is a cluster can share a search, but clusters that fill the GPU start later.
+bool takes_clusters(const Problem& problem, const DeviceLimits& limits) {
+  const bool few_tries = shares_tries(problem) && problem.draws <= limits.sms / kMaxCrew;
+  return limits.hopper_kernels && (likely_searches(problem) || few_tries);
+}
+
+/// Blocks that would have idle SMs to run on share the passes over a row. Unless they are a cluster
+/// they can share only that of the tries, through the workspace, which has a tally for each row.
+int crew_of(const Problem& problem, bool as_cluster, int sms) {
+  if (!as_cluster && (!shares_tries(problem) || problem.draws > problem.rows)) return 1;
+  const int room = kRowBlocksPerSm * sms / problem.draws;
+  // The largest clusters cannot use every SM.
+  const int largest = as_cluster && room == kMaxCrew && problem.draws > 1 ? kMaxCrew / 2 : kMaxCrew;
+  const int most = std::min(room, problem.chunks / (as_cluster ? 2 * kRowWarps : kBatchChunks));
+  return static_cast<int>(std::bit_floor(static_cast<unsigned>(std::clamp(most, 1, largest))));
+}
+
+/// As many as leave an SM room for its blocks.
+int most_slots(const Problem& problem, const DeviceLimits& limits) {
+  const int others =
+      RowMemory::kTopsOrLists + (problem.cluster * kMailBytes) + (2 * problem.chunks);
+  return std::max((limits.shared_bytes_for(kRowBlocksPerSm) - others) / kSlotBytes, kLeastSlots);
+}
+
+void share_out(Problem& problem, const DeviceLimits& limits) {
+  const bool as_cluster = takes_clusters(problem, limits);
+  const int crew = crew_of(problem, as_cluster, limits.sms);
+  problem.crew_shift = log2_of(crew);
+  problem.cluster = as_cluster ? crew : 1;
+  problem.list_slots = likely_searches(problem) ? most_slots(problem, limits) : kLeastSlots;
+  problem.memory = RowMemory::of(problem.chunks, problem.list_slots, problem.cluster);
 }
 
 int blocks_of(Stage stage, const Problem& problem) {
   if (takes_slices(stage)) return problem.rows * problem.slices.value;
-  return stage == Stage::kDraw ? problem.draws << problem.crew_shift : problem.rows;
+  return takes_rows(stage) ? problem.draws << problem.crew_shift : problem.rows;
 }
 
 }  // namespace
@@ -62,15 +105,18 @@ KernelSource kernel_source(KernelChoice choice, const DeviceLimits& limits) {
           .arch = limits.arch,
           .feature_arch = limits.feature_arch,
           .threads = threads_of(choice.stage),
-          .shared_bytes = shared_bytes_of(choice.stage, kMaxVocabulary / kChunk)};
+          .shared_bytes = takes_rows(choice.stage) ? limits.shared_bytes_per_block : 0};
 }
 
 void run_on_cuda(int device_index, Config config, Problem problem, Stream stream) {
   CudaDevice& device = CudaDevice::get(device_index);
-  problem.crew_shift = crew_shift_of(problem, device.limits().sms);
+  share_out(problem, device.usable_limits());
   for (const Stage stage : stages_of(config.source, problem.out.given())) {
     Kernel kernel = kernel_for(device, KernelChoice{config, stage});
-    kernel.shared_bytes = shared_bytes_of(stage, problem.chunks);
+    if (takes_rows(stage)) {
+      kernel.shared_bytes = problem.memory.bytes;
+      kernel.cluster = problem.cluster;
+    }
     device.launch(kernel, blocks_of(stage, problem), &problem, stream);
   }
 }

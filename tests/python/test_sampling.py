@@ -12,7 +12,7 @@ from harness.targets import every_kernel_set, storage_of
 from pagewarp import _sampling
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
-# Temperature, top-k, top-p, min-p. A top-k of 600 is past what a block ranks in shared memory.
+# Temperature, top-k, top-p, min-p. A top-k of 600 is past what a block ranks.
 MIXES = [
     (1.0, 0, 1.0, 0.0),
     (0.0, 5, 0.5, 0.1),
@@ -128,7 +128,7 @@ def test_random_rows(target, seed):
 
 @pytest.mark.parametrize("crowd", [800, 3000])
 def test_a_cut_inside_a_crowd_of_nearly_equal_scores(target, crowd):
-    """The search takes all three rounds, and the larger crowd overflows its list."""
+    """The search takes all three rounds."""
     scores = logits(2, 5000)
     scores[:, :crowd] = 8 + 2**-20 * torch.randint(200, (2, crowd), generator=sampling.generator(1))
     settings = {"top_k": torch.tensor([600, 0]), "top_p": torch.tensor([1, 0.8])}
@@ -148,6 +148,43 @@ def test_few_rows_share_that_pass_between_blocks(target):
         assert torch.equal(few, together[first:end])
     check_draws(target, scores[:2], top_p=torch.tensor([0.5, 0.01]))
     check_draws(target, scores[:2], top_p=0.5, top_k=torch.tensor([0, 9]))
+
+
+def check_any_batch(target, vocabulary, dtype, batches):
+    """The smaller the batch, the more blocks share a row's search. That changes no bit."""
+    mixes = [(1.0, 200, 0.9, 0.0), (2.0, 15000, 0.99, 0.0), (9.0, 0, 0.03, 0.0), (4.0, 0, 1.0, 0.1)]
+    scores = logits(len(mixes), vocabulary, dtype=dtype)
+    check_draws(target, scores, **per_row(mixes))
+    check_filtered(target, scores, **per_row(mixes))
+
+    def results(rows):
+        settings = per_row([mixes[row] for row in rows])
+        tokens = sample(target, scores[rows], torch.tensor(rows), **settings).tokens
+        return tokens, filter_scores(target, scores[rows], **settings)[0]
+
+    expected = results([0, 1, 2, 3])
+    for rows in batches:
+        for actual, of_all in zip(results(rows), expected, strict=True):
+            assert torch.equal(actual, of_all[rows])
+
+
+@pytest.mark.parametrize(("dtype", "vocabulary"), [(F32, 33000), (BF16, 17001)])
+def test_few_rows_share_a_search_between_blocks(target, dtype, vocabulary):
+    check_any_batch(target, vocabulary, dtype, [[0], [1], [2, 3], [0, 1, 2, 3, 1]])
+
+
+@pytest.mark.only("gpu")
+@pytest.mark.parametrize(("dtype", "vocabulary"), [(F32, 128256), (F16, 262144), (BF16, 50257)])
+def test_searches_of_real_vocabularies_ignore_the_batch(target, dtype, vocabulary):
+    check_any_batch(target, vocabulary, dtype, [[0, 1, 2, 3] * n for n in (12, 25, 40)])
+
+
+def test_a_sample_that_misleads(target):
+    """The scores that the kernel samples make it guess too high a cut, for top-k and for top-p."""
+    fours = [(i << 23 | i * 0x9E3779B9 % 2**32 >> 9) * 4096 >> 32 for i in range(512)]
+    scores = logits(2, 16384, spread=0.5)
+    scores.view(2, -1, 4)[:, fours] += torch.tensor([2, -30]).view(2, 1, 1)
+    check_filtered(target, scores, top_k=torch.tensor([3000, 0]), top_p=0.9)
 
 
 def test_a_cut_that_is_met_exactly_keeps_no_more(target):

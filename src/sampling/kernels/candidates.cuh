@@ -10,11 +10,12 @@ class Candidates {
  public:
   explicit PW_INLINE Candidates(Chunks& chunks) : chunks_(chunks) {}
 
-  /// Comes first. Takes the tokens from `least` up, or returns false if they are too many.
+  /// Comes first. Takes the tokens from `least` up, or returns false if they are too many. Either
+  /// way it selects their chunks.
   PW_INLINE bool gather(float least) {
-    const auto counter = shared_at<int>(RowMemory::kListSize);
+    const auto counter = shared_at<int>(RowMemory::kCandidateCount);
     if (ptx::thread_index() == 0) counter.set(0, 0);
-    if (chunks_.select(least) > kMaxCandidates) return false;
+    if (!are_likely_few(chunks_.select(least), chunks_.count())) return false;
     chunks_.pass([&](int column, const Four& scores) {
       int own = 0;
       for (const float score : scores.at) own += score >= least ? 1 : 0;
@@ -62,10 +63,16 @@ class Candidates {
   }
 
  private:
-  static PW_INLINE SharedArray<Token> unordered() { return shared_at<Token>(RowMemory::kList); }
-  static PW_INLINE SharedArray<Token> by_column() {
-    return shared_at<Token>(RowMemory::kBinsOrRanked);
+  /// The more of a row's chunks are selected, the more tokens each is likely to have.
+  static PW_INLINE bool are_likely_few(int selected, int chunks) {
+    if (selected == chunks) return chunks * kChunk <= kMaxCandidates;
+    return 5 * selected * chunks <= kLikelyCandidates * ((5 * chunks) - (3 * selected));
   }
+
+  static PW_INLINE SharedArray<Token> unordered() {
+    return shared_at<Token>(RowMemory::kBinsOrCandidates);
+  }
+  static PW_INLINE SharedArray<Token> by_column() { return {unordered().address(kMaxCandidates)}; }
   static PW_INLINE SharedArray<float> by_score() { return {by_column().address(kMaxCandidates)}; }
 
   [[nodiscard]] PW_INLINE bool has_own() const { return ptx::thread_index() < count_; }
@@ -79,7 +86,7 @@ class Candidates {
   /// As many adjacent lanes as can be spared count the tokens that come before one.
   PW_INLINE void rank() const {
     const int shift =
-        lesser(ptx::leading_zeros(count_ - 1) - ptx::leading_zeros(kMaxCandidates - 1), 5);
+        lesser(ptx::leading_zeros(count_ - 1) - ptx::leading_zeros(kRowThreads - 1), 5);
     const int place = ptx::thread_index() >> shift;
     const int part = ptx::thread_index() - (place << shift);
     const Token token = unordered()[lesser(place, count_ - 1)];

@@ -19,7 +19,7 @@ class Chunks {
   PW_INLINE Chunks(const Problem& problem, int row, Team& team)
       : row_(problem, row),
         team_(team),
-        memory_{problem.chunks},
+        problem_(problem),
         first_(ptx::thread_index() * ceil_div(problem.chunks, kRowThreads)),
         end_(lesser(first_ + ceil_div(problem.chunks, kRowThreads), problem.chunks)),
         summaries_(problem.summaries + (i64{row} * problem.chunks)) {}
@@ -50,12 +50,14 @@ class Chunks {
   }
 
   [[nodiscard]] PW_INLINE Team& team() const { return team_; }
+  [[nodiscard]] PW_INLINE const Row& row() const { return row_; }
   [[nodiscard]] PW_INLINE const Weights& weights() const { return weights_; }
   [[nodiscard]] PW_INLINE int columns() const { return row_.columns(); }
+  [[nodiscard]] PW_INLINE int count() const { return problem_.chunks; }
+  [[nodiscard]] static PW_INLINE int selected() { return selected_count()[0]; }
   [[nodiscard]] PW_INLINE float top() const { return top_; }
   /// Among the chunks that have a token to draw.
   [[nodiscard]] PW_INLINE float least_top() const { return least_top_; }
-  /// The weight of the tokens that are still in.
   [[nodiscard]] PW_INLINE float total() const { return weight_of(mass_.total); }
 
   /// Calls `visit(top, mass)`.
@@ -74,11 +76,12 @@ class Chunks {
     for (int chunk = first_; chunk < end_; ++chunk) {
       if (tops()[chunk] >= least) selection().set(place++, static_cast<u16>(chunk));
     }
+    if (ptx::thread_index() == 0) selected_count().set(0, count);
     ptx::sync_block();
-    return selected_ = count;
+    return count;
   }
 
-  /// A whole warp calls `visit(column, scores)` for each selected chunk, with four scores a lane.
+  /// Calls `visit(column, scores)` for the fours of each selected chunk, which a warp shares out.
   template <class Visit>
   PW_INLINE void pass(Visit visit) const {
     share_pass(0, 1, visit, [] {});
@@ -88,43 +91,31 @@ class Chunks {
   /// batch holds does not depend on `blocks`.
   template <class Visit, class EndBatch>
   PW_INLINE void share_pass(int block, int blocks, Visit visit, EndBatch end_batch) const {
+    const int end = selected();
     const int step = blocks * kBatchChunks;
     PW_NO_UNROLL
-    for (int first = (block * kBatchChunks) + warp_index(); first < selected_; first += step) {
+    for (int first = (block * kBatchChunks) + warp_index(); first < end; first += step) {
       int columns[kPassLoads];
       PW_UNROLL
-      for (int i = 0; i < kPassLoads; ++i) {
-        columns[i] = own_column(selection()[lesser(first + (i * kRowWarps), selected_ - 1)]);
-      }
+      for (int i = 0; i < kPassLoads; ++i)
+        columns[i] = selected_column(lesser(first + (i * kRowWarps), end - 1));
       Four scores[kPassLoads];
-      row_.load(columns, scores);
+      row_.load<false>(columns, scores);
       PW_UNROLL
       for (int i = 0; i < kPassLoads; ++i) {
-        if (first + (i * kRowWarps) < selected_) visit(columns[i], scores[i]);
+        if (first + (i * kRowWarps) < end && columns[i] < row_.columns())
+          visit(columns[i], scores[i]);
       }
       end_batch();
     }
   }
 
-  /// Takes out the tokens below `cut`.
-  PW_INLINE void drop_below(float cut) {
-    cut_ = cut;
-    PW_NO_UNROLL
-    for (int chunk = first_; chunk < end_; ++chunk) masses().set(chunk, 0);
-    select(cut);
-    pass([&](int column, const Four& scores) {
-      float mass = 0;
-      for (const float score : scores.at) mass += score >= cut ? weights_.of(score) : 0;
-      mass = reduce_lanes<32>(mass, Sum{});
-      if (lane_index() == 0) masses().set(column / kChunk, mass);
-    });
-    ptx::sync_block();
-    own_mass_ = 0;
-    for_each_own([&](float /*top*/, float mass) { own_mass_ += mass_of(mass); });
-    mass_ = team_.scan(own_mass_);
+  /// This lane's first column in the selected chunk of that number.
+  [[nodiscard]] PW_INLINE int selected_column(int number) const {
+    return own_column(selection()[number]);
   }
 
-  /// Picks a token that is still in for the `fraction` of each of the first kCount lanes.
+  /// Picks a token for the `fraction` of each of the first kCount lanes.
   template <int kCount>
   PW_INLINE SharedArray<Token> pick(u64 fraction) {
     const auto chunk_picks = shared_at<ChunkPick>(RowMemory::kChunkPicks);
@@ -161,13 +152,16 @@ class Chunks {
   };
 
   [[nodiscard]] static PW_INLINE SharedArray<float> tops() {
-    return shared_at<float>(RowMemory::kTops);
+    return shared_at<float>(RowMemory::kTopsOrLists);
   }
   [[nodiscard]] PW_INLINE SharedArray<float> masses() const {
-    return shared_at<float>(memory_.masses());
+    return shared_at<float>(problem_.memory.masses);
   }
   [[nodiscard]] PW_INLINE SharedArray<u16> selection() const {
-    return shared_at<u16>(memory_.selection());
+    return shared_at<u16>(problem_.memory.selection);
+  }
+  static PW_INLINE SharedArray<int> selected_count() {
+    return shared_at<int>(RowMemory::kSelectedCount);
   }
   static PW_INLINE int own_column(int chunk) { return (chunk * kChunk) + (4 * lane_index()); }
 
@@ -198,7 +192,7 @@ class Chunks {
     return {chunk, weight_of(target) * ptx::reciprocal(masses()[chunk])};
   }
 
-  /// The chunk's top is in, so the total is positive and exactly one token is picked.
+  /// The chunk's top has weight, so the total is positive and exactly one token is picked.
   PW_INLINE void pick_in_chunk(ChunkPick pick, ptx::SharedAddress result) const {
     constexpr float kPartsOfTop = 0x1.FCp23F;  // So that a chunk's sum fits in an int.
     const int column = own_column(pick.chunk);
@@ -208,8 +202,7 @@ class Chunks {
     int own = 0;
     PW_UNROLL
     for (int i = 0; i < 4; ++i) {
-      const float weight = scores.at[i] >= cut_ ? weights.of(scores.at[i]) : 0;
-      parts[i] = static_cast<int>(ptx::fma(weight, kPartsOfTop, 0.5F));
+      parts[i] = static_cast<int>(ptx::fma(weights.of(scores.at[i]), kPartsOfTop, 0.5F));
       own += parts[i];
     }
     const int through = sum_through_lane(own);
@@ -227,15 +220,13 @@ class Chunks {
 
   Row row_;
   Team& team_;
-  RowMemory memory_;
+  const Problem& problem_;
   int first_;
   int end_;
   const ChunkSummary* summaries_;
-  int selected_ = 0;
   float top_ = 0;
   float least_top_ = 0;
   float scale_ = 0;
-  float cut_ = kLeastScore;
   Weights weights_{};
   u64 own_mass_ = 0;
   Prefix<u64> mass_{};

@@ -1,7 +1,8 @@
-// The blocks of one draw. They all make the same choices until they share a sum, and only the last
-// to add its part goes on. So none waits for another.
+// The blocks of one draw, which all make the same choices. If they are a cluster, they all get each
+// sum that they share. If not, only the last to add its part goes on, so none waits for another.
 #pragma once
 
+#include "device/cluster_mail.cuh"
 #include "sampling/kernels/row.cuh"
 #include "sampling/kernels/team.cuh"
 
@@ -15,8 +16,18 @@ class Crew {
   [[nodiscard]] PW_INLINE int draw() const { return ptx::block_index() >> problem_.crew_shift; }
   [[nodiscard]] PW_INLINE int member() const { return ptx::block_index() & (size() - 1); }
 
+  /// Whether this block is in the cluster that goes on if the crew shares no sum.
+  [[nodiscard]] PW_INLINE bool leads() const { return member() < problem_.cluster; }
+
   /// Adds up the values of all the crew's threads. Returns whether this block has the sums.
-  PW_INLINE bool sum(Team& team, u32 (&values)[kTries]) const {
+  PW_INLINE bool sum(Team& team, Cluster& cluster, u32 (&values)[kTries]) const {
+    if (cluster.size() > 1) {
+      const Letter own{{values[0], values[1], values[2], values[3]}};
+      const Letter sums = Cluster::sums_of(cluster.exchange_sums(own), cluster.size());
+      PW_UNROLL
+      for (int i = 0; i < kTries; ++i) values[i] = sums.at[i];
+      return true;
+    }
     team.sum(values);
     if (size() == 1) return true;
     Tally* tally = problem_.tallies + draw();

@@ -15,48 +15,45 @@ PW_INLINE void write_draw(const Problem& problem, int column, float log_prob, bo
 }
 
 PW_INLINE void write_token(const Problem& problem, const Chunks& chunks, Token token) {
-  const float log2_prob = chunks.weights().log2_of(token.score) - notes().log2_total;
+  const float log2_prob = chunks.weights().log2_of(token.score) - ptx::log2(notes().total);
   write_draw(problem, token.column, lesser(log2_prob * (1 / kLog2E), 0.0F), true);
 }
 
 /// Returns whether this block has no more to do.
-PW_INLINE bool draw_by_tries(const Problem& problem, Chunks& chunks, u64 fraction) {
+PW_INLINE bool draw_by_tries(const Problem& problem, Chunks& chunks, Cluster& cluster,
+                             u64 fraction) {
   Tries tries(chunks, fraction);
   const Verdict verdict =
-      kResidual ? Verdict{true, 1} : tries.judge(notes().filters, Crew(problem));
-  if (verdict.goes_on && verdict.passed != 0 && ptx::thread_index() == 0) {
+      kResidual ? Verdict{true, 1} : tries.judge(notes().filters, Crew(problem), cluster);
+  if (verdict.goes_on && verdict.passed != 0 && cluster.is_first_thread()) {
     write_token(problem, chunks, tries[verdict.first()]);
   }
   return !verdict.goes_on || verdict.passed != 0;
 }
 
-PW_INLINE void draw_above_cut(const Problem& problem, Chunks& chunks) {
-  const auto write = [&](Token token) { write_token(problem, chunks, token); };
-  apply_filters(
-      chunks,
-      [&](Candidates& candidates, float cut) {
-        candidates.pick(cut, notes().last_fraction, write);
-      },
-      [&](float /*cut*/) {
-        const SharedArray<Token> picks = chunks.pick<1>(notes().last_fraction);
-        if (ptx::thread_index() == 0) write(picks[0]);
-      });
+PW_INLINE void draw_above_cut(const Problem& problem, Chunks& chunks, Cluster& cluster) {
+  apply_filters(problem, chunks, cluster, [&](auto& tokens, float cut) {
+    tokens.pick(cut, notes().last_fraction,
+                [&](Token token) { write_token(problem, chunks, token); });
+  });
 }
 
 PW_KERNEL(sampling_draw, kRowThreads, kRowBlocksPerSm, Problem) {
   // The survey has waited for every earlier kernel, and writes only the workspace and the offsets.
   const Crew crew(args);
-  const bool leader = ptx::thread_index() == 0;
   const int row = args.row_of(kGlobal, crew.draw());
   const RowFilters filters = args.filters_of(kGlobal, greater(row, 0));
-  if (crew.member() > 0 && (row < 0 || filters.top_k > 0 || filters.top_p >= 1)) return;
+  if (!crew.leads() && (row < 0 || filters.top_k > 0 || filters.top_p >= 1)) return;
+  const bool shared = needs_cluster(args, filters);
+  if (!shared && crew.member() > 0) return;
   const i64 seed = args.seed.of(kGlobal, crew.draw());
   Team team;
+  Cluster cluster = assemble_cluster(args, shared);
   Chunks chunks(args, greater(row, 0), team);
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
   if (row < 0) {
-    if (leader) write_draw(args, 0, not_a_number(), false);
+    if (cluster.is_first_thread()) write_draw(args, 0, not_a_number(), false);
     return;
   }
   const i64 offset = args.offset.of(kGlobal, crew.draw());
@@ -64,17 +61,17 @@ PW_KERNEL(sampling_draw, kRowThreads, kRowBlocksPerSm, Problem) {
   RandomStream stream = args.stream_of(crew.draw(), seed, offset);
   stream.offset -= args.advanced_offsets > 0 ? 1 : 0;
   const u64 fraction = stream.fraction(kResidual ? kResidualPick : lane_index());
-  keep_notes(kLastPick, {filters, ptx::log2(chunks.total()), fraction});
+  keep_notes(kLastPick, {filters, chunks.total(), fraction});
 
   if (!valid || filters.greedy) {
     const int column = chunks.first_top();
-    if (!leader || crew.member() > 0) return;
+    if (ptx::thread_index() > 0 || crew.member() > 0) return;
     valid ? write_token(args, chunks, {column, chunks.top()})
           : write_draw(args, column, not_a_number(), false);
   } else if (kResidual) {
-    draw_by_tries(args, chunks, fraction);
-  } else if (filters.top_k > 0 || !draw_by_tries(args, chunks, fraction)) {
-    draw_above_cut(args, chunks);
+    draw_by_tries(args, chunks, cluster, fraction);
+  } else if (filters.top_k > 0 || !draw_by_tries(args, chunks, cluster, fraction)) {
+    draw_above_cut(args, chunks, cluster);
   }
 }
 

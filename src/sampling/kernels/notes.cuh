@@ -8,7 +8,7 @@ namespace pagewarp::sampling {
 
 struct Notes {
   RowFilters filters;
-  float log2_total;
+  float total;  ///< The weight of the whole row.
   u64 last_fraction;
 };
 static_assert(sizeof(Notes) <= RowMemory::kNotesBytes);

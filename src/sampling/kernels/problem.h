@@ -7,6 +7,7 @@
 
 #include "device/types.h"
 #include "sampling/kernels/philox.h"
+#include "sampling/kernels/shapes.h"
 
 namespace pagewarp::sampling {
 
@@ -123,7 +124,7 @@ struct alignas(8) ChunkSummary {
   float mass;
 };
 
-constexpr int kMaxCrew = 8;
+constexpr int kMaxCrew = kMaxCluster;
 
 /// Where the blocks that share a draw leave their parts of a sum.
 struct alignas(16) Tally {
@@ -137,7 +138,10 @@ struct Problem {
   int vocabulary;
   int chunks;      ///< In a row.
   Divisor slices;  ///< Likewise.
-  int crew_shift;  ///< Each draw has 2 to this power blocks.
+  int crew_shift;  ///< Each draw, or each row to filter, has 2 to this power blocks.
+  int cluster;     ///< How many of them are a cluster: all, or 1.
+  int list_slots;  ///< Scores that each of their threads can list.
+  RowMemory memory;
 
   Strided scores;
   Strided draw_rows;

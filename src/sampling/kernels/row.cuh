@@ -56,13 +56,14 @@ class Row {
 
   [[nodiscard]] PW_INLINE int columns() const { return columns_; }
 
-  /// Four scores from each of `columns`, multiples of 4. Those past the row's end have no weight.
-  template <int kCount>
+  /// Four scores from each of `columns`, multiples of 4. Those past the row's end have no weight,
+  /// unless kPads is false: a four that is all past it then holds anything.
+  template <bool kPads = true, int kCount>
   PW_INLINE void load(const int (&columns)[kCount], Four (&scores)[kCount]) const {
-    load_from(scores_, columns, scores);
+    load_from<kPads>(scores_, columns, scores);
     if constexpr (!kLogits) {
       Four drafts[kCount] = {};
-      if (kResidual && draft_ != nullptr) load_from(draft_, columns, drafts);
+      if (kResidual && draft_ != nullptr) load_from<kPads>(draft_, columns, drafts);
       PW_UNROLL
       for (int i = 0; i < 4 * kCount; ++i) {
         float& score = scores[i / 4].at[i % 4];
@@ -77,9 +78,15 @@ class Row {
     return scores[0];
   }
 
+  /// Of a row that is not a residual.
+  [[nodiscard]] PW_INLINE float load_one(int column) const {
+    const float score = score_at(scores_, column);
+    return kLogits ? score : greater(score, 0.0F);
+  }
+
  private:
   /// Every vector is loaded, from a column inside the row, so that none waits behind a branch.
-  template <int kCount>
+  template <bool kPads, int kCount>
   PW_INLINE void load_from(const u8* data, const int (&columns)[kCount],
                            Four (&scores)[kCount]) const {
     const Scores row{ptx::settled(data), 0, columns_};
@@ -92,7 +99,7 @@ class Row {
         PW_UNROLL
         for (int j = 0; j < 4; ++j) {
           scores[i].at[j] =
-              columns[i] < columns_ ? Scores::number(Scores::bits_in(bits, j)) : absent;
+              !kPads || columns[i] < columns_ ? Scores::number(Scores::bits_in(bits, j)) : absent;
         }
       }
       return;

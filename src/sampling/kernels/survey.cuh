@@ -52,7 +52,7 @@ PW_KERNEL(sampling_survey, kSliceThreads, kResidual ? 4 : 6, Problem) {
   Four scores[kSliceLoads];
   Row(args, row).load(columns, scores);
   advance_offsets(args);
-  if (args.crew_shift > 0 && slice == 0 && ptx::thread_index() == 0) {
+  if (1 << args.crew_shift > args.cluster && slice == 0 && ptx::thread_index() == 0) {
     ptx::store_global(&args.tallies[row].arrivals, 0U);
   }
   const ChunkSummary summary = summarise(scores, scale_of(temperature));

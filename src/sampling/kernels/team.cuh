@@ -2,7 +2,9 @@
 #pragma once
 
 #include "device/block_scan.cuh"
+#include "device/cluster_mail.cuh"
 #include "device/order_key.h"
+#include "sampling/kernels/problem.h"
 #include "sampling/kernels/shapes.h"
 
 namespace pagewarp::sampling {
@@ -10,6 +12,20 @@ namespace pagewarp::sampling {
 template <class T>
 PW_INLINE SharedArray<T> shared_at(int offset) {
   return {ptx::shared_base() + offset};
+}
+
+/// Whether a row may have work for more than the first block of a cluster.
+PW_INLINE bool needs_cluster(const Problem& problem, const RowFilters& filters) {
+  if (filters.greedy) return false;
+  if (filters.top_k > 0) return filters.top_k > most_ranked_k(problem.chunks);
+  return filters.top_p < 1 || filters.min_p > 0;
+}
+
+/// If it is not `needed`, only the first block calls this.
+PW_INLINE Cluster assemble_cluster(const Problem& problem, bool needed) {
+  const ptx::SharedAddress shared = ptx::shared_base();
+  return Cluster::assemble(needed ? problem.cluster : 1, shared + RowMemory::kMailBarriers,
+                           shared + problem.memory.mail);
 }
 
 // For any number but NaN.

@@ -1,14 +1,15 @@
 // Rejection sampling for top-p and min-p, which seldom needs to find where the filters cut.
 #pragma once
 
+#include "sampling/kernels/chunks.cuh"
 #include "sampling/kernels/crew.cuh"
-#include "sampling/kernels/search.cuh"
+#include "sampling/kernels/measure.cuh"
 
 namespace pagewarp::sampling {
 
 /// In a set of tries, bit i stands for try i.
 struct Verdict {
-  bool goes_on;  ///< Whether this block is the one of its crew that ends the draw.
+  bool goes_on;  ///< Whether this block is one of those that end the draw.
   u32 passed;    ///< Right up to its lowest bit.
 
   [[nodiscard]] PW_INLINE u32 first_bit() const { return passed & (0U - passed); }
@@ -27,15 +28,15 @@ class Tries {
 
   [[nodiscard]] PW_INLINE Token operator[](int i) const { return tokens_[i]; }
 
-  PW_INLINE Verdict judge(const RowFilters& filters, const Crew& crew) {
+  PW_INLINE Verdict judge(const RowFilters& filters, const Crew& crew, Cluster& cluster) {
     const float min_p_cut = chunks_.weights().score_of(filters.min_p);
     const u32 alive = tries_where([&](int i) { return scores_[i] >= min_p_cut; });
-    if (filters.top_p >= 1) return {crew.member() == 0, alive};
+    if (filters.top_p >= 1) return {crew.leads(), alive};
 
     const Measure measure = Measure::share(filters.top_p, chunks_.total());
     u32 bounds[2 * kTries] = {};
     bound_above(measure, bounds);
-    const Verdict sure{crew.member() == 0,
+    const Verdict sure{crew.leads(),
                        alive & tries_where([&](int i) { return bounds[i] < measure.limit; })};
     const u32 unsure = alive & (sure.first_bit() - 1) &
                        tries_where([&](int i) { return bounds[kTries + i] < measure.limit; });
@@ -43,7 +44,7 @@ class Tries {
 
     u32 above[kTries] = {};
     measure_above(unsure, measure, crew, above);
-    const bool goes_on = crew.sum(chunks_.team(), above);
+    const bool goes_on = crew.sum(chunks_.team(), cluster, above);
     const u32 passed = unsure & tries_where([&](int i) { return above[i] < measure.limit; });
     return {goes_on, sure.passed | passed};
   }

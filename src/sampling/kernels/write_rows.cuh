@@ -8,31 +8,74 @@
 
 namespace pagewarp::sampling {
 
-template <Element kType>
-PW_INLINE void store_four(u8* row, int end, int column, const Four& values) {
-  constexpr int kBytes = element_bytes(kType);
-  using Bits = typename ScoreRow<kType>::Four;
-  Bits bits;
+/// What a score becomes.
+class Filter {
+ public:
+  PW_INLINE Filter(const Problem& problem, int row)
+      : cut_(ptx::load_global(problem.cuts + row)),
+        weights_(cut_.top, scale_of(kLogits ? problem.temperature.of(kGlobal, row) : 1.0F)),
+        logits_out_(problem.logits_out) {}
+
+  [[nodiscard]] PW_INLINE float of(int column, float score) const {
+    const bool drops = cut_.only_column >= 0 ? column != cut_.only_column : score < cut_.cut;
+    if (logits_out_) return drops ? minus_infinity() : score;
+    return drops ? 0 : weights_.of(score) * cut_.factor;
+  }
+
+ private:
+  RowCut cut_;
+  Weights weights_;
+  bool logits_out_;
+};
+
+PW_INLINE bool writes_float32(const Problem& problem) {
+  return kScoreBytes == 4 || problem.float32_out;
+}
+
+/// Each thread takes fours of adjacent scores.
+PW_INLINE void write_fours(const Problem& problem, int row, int first) {
+  int columns[kSliceLoads];
   PW_UNROLL
-  for (int i = 0; i < kBytes; ++i) {
-    if constexpr (kBytes == 4) {
-      bits.at[i] = ptx::bits_of(values.at[i]);
-    } else {
-      bits.at[i] = ptx::pack<kType>(values.at[2 * i], values.at[(2 * i) + 1]);
+  for (int i = 0; i < kSliceLoads; ++i)
+    columns[i] = first + (4 * ((i * kSliceThreads) + ptx::thread_index()));
+  Four scores[kSliceLoads];
+  Row(problem, row).load<false>(columns, scores);
+  const Filter filter(problem, row);
+  PW_UNROLL
+  for (int i = 0; i < kSliceLoads; ++i) {
+    Four values;
+    PW_UNROLL
+    for (int j = 0; j < 4; ++j) values.at[j] = filter.of(columns[i] + j, scores[i].at[j]);
+    if (columns[i] >= problem.vocabulary) continue;
+    if (writes_float32(problem)) {
+      ptx::store_global(problem.out.at<Four>(row) + (columns[i] / 4), values);
+    } else if constexpr (kScoreBytes == 2) {
+      ptx::store_global(problem.out.at<Vector<u32, 2>>(row) + (columns[i] / 4),
+                        {{ptx::pack<kConfig.type>(values.at[0], values.at[1]),
+                          ptx::pack<kConfig.type>(values.at[2], values.at[3])}});
     }
   }
-  if (holds_vectors(row, end, kBytes)) {
-    if (column < end) ptx::store_global(reinterpret_cast<Bits*>(row) + (column / 4), bits);
-    return;
-  }
+}
+
+/// Adjacent threads take adjacent scores, so that a warp fills whole sectors at any alignment.
+PW_INLINE void write_singly(const Problem& problem, int row, int first) {
+  constexpr int kCount = kSlice / kSliceThreads;
+  const auto column_of = [&](int i) { return first + (i * kSliceThreads) + ptx::thread_index(); };
+  const Row source(problem, row);
+  float scores[kCount];
   PW_UNROLL
-  for (int i = 0; i < 4; ++i) {
-    if (column + i >= end) break;
-    const u32 value = ScoreRow<kType>::bits_in(bits, i);
-    if constexpr (kBytes == 4) {
-      ptx::store_global(reinterpret_cast<u32*>(row) + column + i, value);
-    } else {
-      ptx::store_global(reinterpret_cast<u16*>(row) + column + i, static_cast<u16>(value));
+  for (int i = 0; i < kCount; ++i)
+    scores[i] = column_of(i) < problem.vocabulary ? source.load_one(column_of(i)) : 0;
+  const Filter filter(problem, row);
+  PW_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    const float value = filter.of(column_of(i), scores[i]);
+    if (column_of(i) >= problem.vocabulary) continue;
+    if (writes_float32(problem)) {
+      ptx::store_global(problem.out.at<float>(row) + column_of(i), value);
+    } else if constexpr (kScoreBytes == 2) {
+      ptx::store_global(problem.out.at<u16>(row) + column_of(i),
+                        static_cast<u16>(ptx::pack<kConfig.type>(value, 0)));
     }
   }
 }
@@ -41,36 +84,13 @@ PW_KERNEL(sampling_write_rows, kSliceThreads, 4, Problem) {
   // The survey read the last slices last, so L2 is likeliest to hold those.
   const int block = ptx::block_count() - 1 - ptx::block_index();
   const int row = args.slices.quotient(block);
-  const int first = ((block - (row * args.slices.value)) * kSlice) + (4 * ptx::thread_index());
-  int columns[kSliceLoads];
-  PW_UNROLL
-  for (int i = 0; i < kSliceLoads; ++i) columns[i] = first + (4 * kSliceThreads * i);
+  const int first = (block - (row * args.slices.value)) * kSlice;
+  const bool aligned =
+      holds_vectors(args.out.at<u8>(row), args.vocabulary, writes_float32(args) ? 4 : 2);
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
 
-  const RowCut cut = ptx::load_global(args.cuts + row);
-  const float temperature = kLogits ? args.temperature.of(kGlobal, row) : 1.0F;
-  Four scores[kSliceLoads];
-  Row(args, row).load(columns, scores);
-  const Weights weights(cut.top, scale_of(temperature));
-  PW_UNROLL
-  for (int i = 0; i < kSliceLoads; ++i) {
-    PW_UNROLL
-    for (int j = 0; j < 4; ++j) {
-      float& score = scores[i].at[j];
-      const bool drops = cut.only_column >= 0 ? columns[i] + j != cut.only_column : score < cut.cut;
-      if (args.logits_out) {
-        score = drops ? minus_infinity() : score;
-      } else {
-        score = drops ? 0 : weights.of(score) * cut.factor;
-      }
-    }
-    if (kScoreBytes == 4 || args.float32_out) {
-      store_four<Element::kF32>(args.out.at<u8>(row), args.vocabulary, columns[i], scores[i]);
-    } else {
-      store_four<kConfig.type>(args.out.at<u8>(row), args.vocabulary, columns[i], scores[i]);
-    }
-  }
+  aligned ? write_fours(args, row, first) : write_singly(args, row, first);
 }
 
 }  // namespace pagewarp::sampling
