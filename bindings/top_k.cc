@@ -1,7 +1,7 @@
 // pagewarp/top_k.h through the FFI. python/pagewarp/_top_k.py passes the same arguments.
 #include "pagewarp/top_k.h"
 
-#include <array>
+#include <vector>
 
 #include "choice.h"
 #include "core/element.h"
@@ -36,8 +36,11 @@ void select(Arguments& in) {
 ffi::Array<ffi::Any> kernels(Arguments& in) {
   const DeviceLimits limits = read_limits(in);
   const Element type = element_of(in.dtype("dtype"));
-  return describe_kernels(std::array{topk::kernel_source({type, false}, limits),
-                                     topk::kernel_source({type, true}, limits)});
+  std::vector<KernelSource> sources;
+  for (const topk::KernelChoice choice : topk::kernel_choices(type, limits)) {
+    sources.push_back(topk::kernel_source(choice, limits));
+  }
+  return describe_kernels(sources);
 }
 
 }  // namespace

@@ -6,6 +6,8 @@
 
 #include "device/block_scan.cuh"
 #include "device/block_sums.cuh"
+#include "device/cluster_bins.cuh"
+#include "device/cluster_mail.cuh"
 #include "device/ptx/math.cuh"
 #include "device/ptx/memory.cuh"
 #include "device/ptx/thread.cuh"
@@ -21,7 +23,7 @@ struct KeyCut {
   int count;
 };
 
-/// Every thread of a block calls each member. The block's size is a power of two.
+/// Every thread of a block calls each member.
 class KeySearch {
  public:
   /// Four bins a thread, after one for the keys out of range and the result of a round.
@@ -34,12 +36,14 @@ class KeySearch {
 
   /// The cut of the `take` largest among the keys from `low` to `high`, of which there are at least
   /// so many. Either its `count` is at most `slack` above its `take`, or its keys are all equal.
+  /// The keys are those of all the blocks of `cluster`.
   template <class Keys>
-  PW_INLINE KeyCut find(const Keys& keys, u32 low, u32 high, int take, int slack = 0) {
+  PW_INLINE KeyCut find(Cluster& cluster, const Keys& keys, u32 low, u32 high, int take,
+                        int slack = 0) {
     KeyCut cut{low, high, take, 0};
     PW_NO_UNROLL
     while (true) {
-      cut = narrow(keys, cut);
+      cut = narrow(cluster, keys, cut);
       if (cut.low == cut.high || cut.count - cut.take <= slack) return cut;
     }
   }
@@ -55,10 +59,10 @@ class KeySearch {
 
   /// Bins count down from `cut.high`. They are zero before and after.
   template <class Keys>
-  PW_INLINE KeyCut narrow(const Keys& keys, const KeyCut& cut) {
+  PW_INLINE KeyCut narrow(Cluster& cluster, const Keys& keys, const KeyCut& cut) {
     const u32 span = cut.high - cut.low;
-    const u32 last_bin = (4 * sums_.threads()) - 1;
-    const int shift = greater(ptx::leading_zeros(last_bin) - ptx::leading_zeros(span), 0);
+    const u32 half_of_bins = 2 * sums_.threads();  // Only a power of two of them is used.
+    const int shift = greater(ptx::leading_zeros(half_of_bins) - ptx::leading_zeros(span), 0);
     keys.for_each_key(cut.low, cut.high, [&](u32 key) {
       const u32 depth = cut.high - key;
       // An increment cannot be predicated, and those of a warp to one address cost as much as one.
@@ -66,11 +70,17 @@ class KeySearch {
       ptx::atomic_add_shared(bins().address(bin), 1);
     });
     ptx::sync_block();
-    publish_bin(cut.take);
+    const FoundBin found =
+        cluster.size() > 1 ? find_bin(cluster, {bins().base}, cut.take) : find_own_bin(cut.take);
+    const u32 high = cut.high - (static_cast<u32>(found.index) << shift);
+    return {high - lesser(high - cut.low, (1U << shift) - 1), high, static_cast<int>(found.left),
+            static_cast<int>(found.amount)};
+  }
+
+  PW_INLINE FoundBin find_own_bin(int take) {
+    publish_bin(take);
     ptx::sync_block();
-    const auto found = ptx::load_shared<Four>(shared_);
-    const u32 high = cut.high - (static_cast<u32>(found.at[0]) << shift);
-    return {high - lesser(high - cut.low, (1U << shift) - 1), high, found.at[1], found.at[2]};
+    return ptx::load_shared<FoundBin>(shared_);
   }
 
   /// Stores the bin that holds key number `take`, that key's number in it, and its count.

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <string>
 
+#include "device/cluster_mail.h"
 #include "runtime/config_text.h"
 #include "runtime/cuda_device.h"
 #include "runtime/kernel_for.h"
@@ -22,27 +23,46 @@ int most_places(Element type, const Problem& problem) {
   return problem.columns + (aligned ? 0 : (16 / element_bytes(type)) - 1);
 }
 
-/// Whether the scores that reach a row's threshold leave ample room in a block's list.
-bool candidates_fit(const Problem& problem, int threads) {
+/// How many scores of a row are likely to reach its threshold.
+float likely_candidates(const Problem& problem) {
   const float stretch = static_cast<float>(problem.columns) / kLeastSample;
   const auto k = static_cast<float>(problem.k);
-  const float candidates = k + (kDeviations * std::sqrt(k * stretch)) + (kSpareRanks * stretch);
-  return 1.5F * candidates <= static_cast<float>(SharedLayout{threads}.capacity());
+  return k + (kDeviations * std::sqrt(k * stretch)) + (kSpareRanks * stretch);
+}
+
+/// Whether they leave ample room in the list of a block of half the size.
+bool fits_half_a_list(const Problem& problem) {
+  return 1.35F * likely_candidates(problem) <= SharedLayout{kMaxThreads / 2}.capacity();
+}
+
+/// Four or eight blocks share a row if their SMs would be idle. On an H100, two save no more than
+/// their exchanges cost, so they share it only if it takes both their lists.
+int cluster_of(Element type, const Problem& problem, const DeviceLimits& limits) {
+  constexpr int kCapacity = SharedLayout{kMaxThreads}.capacity();
+  const int useful = 1 << log2_of(ceil_div(most_places(type, problem), kCapacity));
+  const int idle = limits.sms * 7 / 8 / problem.rows;  // Clusters cannot use every SM.
+  const int most = std::min({kMaxCluster, useful, idle});
+  if (most >= 4) return static_cast<int>(std::bit_floor(static_cast<unsigned>(most)));
+  const float lists = 1.125F * likely_candidates(problem) / kCapacity;  // With the sample's slack.
+  return lists > 1 && lists <= 2 ? 2 : 1;
 }
 
 /// Smaller blocks, of which an SM holds several, fill each other's waits.
 Kernel kernel_to_launch(CudaDevice& device, Element type, const Problem& problem) {
-  // Both are loaded at the first call, so that no later shape has to wait for a compile.
-  Kernel short_rows = kernel_for(device, KernelChoice{type, false});
-  Kernel long_rows = kernel_for(device, KernelChoice{type, true});
-  const auto needed = static_cast<unsigned>(ceil_div(most_places(type, problem), kKeysPerThread));
-  short_rows.threads = std::max(static_cast<int>(std::bit_ceil(needed)), 32);
+  // All are loaded at the first call, so that no later shape has to wait for a compile.
+  const DeviceLimits limits = device.usable_limits();
+  Kernel short_rows = kernel_for(device, KernelChoice{type, Rows::kShort});
+  Kernel long_rows = kernel_for(device, KernelChoice{type, Rows::kLong});
+  Kernel shared_rows =
+      limits.hopper_kernels ? kernel_for(device, KernelChoice{type, Rows::kShared}) : Kernel{};
+  short_rows.threads = 32 * std::max(ceil_div(most_places(type, problem), 32 * kKeysPerThread), 1);
   if (short_rows.threads <= kMaxThreads) {
     short_rows.shared_bytes = SharedLayout{short_rows.threads}.held_bytes();
     return short_rows;
   }
-  if (long_rows.threads == kMaxThreads && problem.rows > device.limits().sms &&
-      candidates_fit(problem, kMaxThreads / 2)) {
+  shared_rows.cluster = limits.hopper_kernels ? cluster_of(type, problem, limits) : 1;
+  if (shared_rows.cluster > 1) return shared_rows;
+  if (long_rows.threads == kMaxThreads && problem.rows > limits.sms && fits_half_a_list(problem)) {
     long_rows.threads /= 2;
     long_rows.shared_bytes = (long_rows.shared_bytes + SharedLayout::kFixedBytes) / 2;
   }
@@ -51,28 +71,37 @@ Kernel kernel_to_launch(CudaDevice& device, Element type, const Problem& problem
 
 }  // namespace
 
+std::vector<KernelChoice> kernel_choices(Element type, const DeviceLimits& limits) {
+  std::vector<KernelChoice> choices = {{type, Rows::kShort}, {type, Rows::kLong}};
+  if (limits.hopper_kernels) choices.push_back({type, Rows::kShared});
+  return choices;
+}
+
 KernelSource kernel_source(KernelChoice choice, const DeviceLimits& limits) {
   const auto fits = [&](int threads, int ring_bytes) {
     return SharedLayout{threads}.streamed_bytes(ring_bytes) <= limits.shared_bytes_per_block;
   };
   const int threads = fits(kMaxThreads, kLeastRingBytes) ? kMaxThreads : kMaxThreads / 2;
   const int ring_bytes = fits(threads, 2 * kLeastRingBytes) ? 2 * kLeastRingBytes : kLeastRingBytes;
+  const bool long_rows = choice.rows != Rows::kShort;
   const std::string fields = field("type", choice.type) + field("ring_bytes", ring_bytes) +
-                             field("long_rows", choice.long_rows);
+                             field("long_rows", long_rows) +
+                             field("clustered", choice.rows == Rows::kShared);
   return {.entry = "top_k",
           .text = configured_text("topk", fields, "top_k.cuh"),
           .arch = limits.arch,
           .feature_arch = limits.feature_arch,
-          .threads = choice.long_rows ? threads : kMaxThreads,
-          .shared_bytes = choice.long_rows ? SharedLayout{threads}.streamed_bytes(ring_bytes)
-                                           : SharedLayout{kMaxThreads}.held_bytes()};
+          .threads = long_rows ? threads : kMaxThreads,
+          .shared_bytes = long_rows ? SharedLayout{threads}.streamed_bytes(ring_bytes)
+                                    : SharedLayout{kMaxThreads}.held_bytes()};
 }
 
 void run_on_cuda(int device_index, Element type, Problem problem, Stream stream) {
   CudaDevice& device = CudaDevice::get(device_index);
   const Kernel kernel = kernel_to_launch(device, type, problem);
   problem.threads = kernel.threads;
-  device.launch(kernel, problem.rows, &problem, stream);
+  problem.cluster_shift = log2_of(kernel.cluster);
+  device.launch(kernel, problem.rows * kernel.cluster, &problem, stream);
 }
 
 }  // namespace pagewarp::topk

@@ -1,6 +1,9 @@
 // Top-k on a CUDA device.
 #pragma once
 
+#include <cstdint>
+#include <vector>
+
 #include "pagewarp/tensor.h"
 #include "runtime/device_limits.h"
 #include "runtime/kernel_source.h"
@@ -8,13 +11,19 @@
 
 namespace pagewarp::topk {
 
-/// Two kernels serve every call on scores of a type. That for short rows takes fewer registers.
+/// Rows that fit in a block's registers, longer ones, and longer ones that a cluster shares. Each
+/// kind has a kernel, as each would lose by the registers or the branches of the next.
+enum class Rows : std::uint8_t { kShort, kLong, kShared };
+
 struct KernelChoice {
   Element type;
-  bool long_rows;
+  Rows rows;
 
   friend bool operator==(const KernelChoice&, const KernelChoice&) = default;
 };
+
+/// Those that serve every call on scores of a type.
+std::vector<KernelChoice> kernel_choices(Element type, const DeviceLimits& limits);
 
 /// It needs no GPU.
 KernelSource kernel_source(KernelChoice choice, const DeviceLimits& limits);

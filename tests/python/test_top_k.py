@@ -129,11 +129,28 @@ def test_hard_rows(target, columns, k, dtype, ties):
     check(target, rows.repeat(10 if target.oracle_device != "cpu" else 1, 1), k, ties)
 
 
+@pytest.mark.parametrize(("dtype", "ties"), [(F32, "higher"), (BF16, "lower")], ids=str)
+def test_hard_rows_that_blocks_share(target, dtype, ties):
+    """So large a k takes a cluster for each row, however few SMs there are."""
+    check(target, hard_rows(20011, 7000, dtype), 7000, ties)
+
+
+def test_segments_of_a_cluster_may_be_empty_or_hold_every_pick(target):
+    """So few rows take eight blocks each on a GPU, and so large a k takes two on four SMs."""
+    scores = normal(4, 70001).mul(50).round()
+    scores[0] = scores[0].sort().values
+    lengths, starts = ints([70001, 24001, 8192, 65537]), ints([0, 5, 2, 3])
+    check(target, scores, 11000, "higher", lengths=lengths, starts=starts)
+    check(target, scores[:3], 7000, lengths=ints([8193, 8190, 10]), starts=ints([0, 2, 1]))
+
+
 @pytest.mark.only("gpu")
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 @pytest.mark.parametrize(("columns", "k"), [(131072, 2048), (100352, 1), (70001, 30000)])
 def test_long_hard_rows(target, columns, k, dtype):
-    check(target, hard_rows(columns, k, dtype), k, "higher" if dtype == BF16 else "lower")
+    rows = hard_rows(columns, k, dtype)
+    for batch in (*rows.split(10), rows.repeat(4, 1)):  # Clusters of eight blocks, and none.
+        check(target, batch, k, "higher" if dtype == BF16 else "lower")
 
 
 @pytest.mark.only("gpu")

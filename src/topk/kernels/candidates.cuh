@@ -30,8 +30,8 @@ class Candidates {
     }
   }
 
-  static PW_INLINE bool can_list(const Row& row, SharedLayout layout) {
-    return row.end <= 4 * layout.threads * kChunkPlaces;
+  static PW_INLINE bool can_list(int places, SharedLayout layout) {
+    return places <= 4 * layout.threads * kChunkPlaces;
   }
 
   /// Ends a pass that has been started. Returns how many scores reach `threshold`. If that is over

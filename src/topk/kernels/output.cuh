@@ -16,6 +16,10 @@
 
 namespace pagewarp::topk {
 
+PW_INLINE int row_index(const Problem& problem) {
+  return ptx::block_index() >> cluster_shift_of(problem);
+}
+
 PW_INLINE void report(const Problem& problem, u32 fault) {
   if (problem.status != nullptr) ptx::atomic_or_global(problem.status, fault);
 }
@@ -32,7 +36,7 @@ class Output {
   /// Appends `count` picks, of which number i is at `place_of(i)` in the row.
   template <class PlaceOf>
   PW_INLINE void append(int count, PlaceOf place_of) {
-    const int threads = problem_.threads;
+    const int threads = threads_of(problem_);
     PW_NO_UNROLL
     for (int first = ptx::thread_index(); first < count; first += kBatch * threads) {
       Batch batch;
@@ -47,10 +51,13 @@ class Output {
     written_ += count;
   }
 
+  /// Leaves out picks that other blocks write.
+  PW_INLINE void skip(int count) { written_ += count; }
+
   /// Fills the rest of a row that is shorter than k.
   PW_INLINE void pad() const {
     PW_NO_UNROLL
-    for (int at = written_ + ptx::thread_index(); at < problem_.k; at += problem_.threads) {
+    for (int at = written_ + ptx::thread_index(); at < problem_.k; at += threads_of(problem_)) {
       if (problem_.wide_indices) {
         store<i64>(problem_.indices, at, -1);
       } else {
@@ -78,8 +85,8 @@ class Output {
   };
 
   template <class T>
-  static PW_INLINE void store(const Matrix& matrix, int at, T value) {
-    ptx::store_global(matrix.row<T>(ptx::block_index()) + at, value);
+  PW_INLINE void store(const Matrix& matrix, int at, T value) const {
+    ptx::store_global(matrix.row<T>(row_index(problem_)) + at, value);
   }
 
   PW_INLINE void store_value(int at, u32 bits) const {
@@ -146,18 +153,36 @@ class Output {
 /// Applies a cut to a list of keys in column order, which may come in several parts.
 class Picker {
  public:
+  /// A thread's keys that are above the cut, and those that are in it or above.
+  struct Marks {
+    u32 above;
+    u32 reached;
+  };
+
+  static PW_INLINE Marks marks_of(const HeldKeys& held, const KeyCut& cut) {
+    Marks marks{};
+    held.for_each_index([&](int i) {
+      if (held.keys[i] > cut.high) marks.above |= 1U << i;
+      if (held.keys[i] >= cut.low) marks.reached |= 1U << i;
+    });
+    return marks;
+  }
+
   PW_INLINE Picker(const KeyCut& cut, bool higher_ties)
       : cut_(cut), ties_to_skip_(higher_ties ? cut.count - cut.take : 0) {}
+
+  /// Passes over a part with so many keys above the cut and in it. Returns how many are picked.
+  PW_INLINE int skip(int above, int ties) {
+    const int picked = ties_picked_of(ties);
+    cut_.take -= picked;
+    ties_to_skip_ = greater(ties_to_skip_ - ties, 0);
+    return above + picked;
+  }
 
   /// Lists the picked entries of the next part, and returns how many there are. Every thread calls
   /// it. It has block-wide barriers before and after it writes `entries`.
   PW_INLINE int list(const HeldKeys& held, BlockSums& sums, SharedArray<u16> entries) {
-    u32 above = 0;
-    u32 reached = 0;
-    held.for_each_index([&](int i) {
-      if (held.keys[i] > cut_.high) above |= 1U << i;
-      if (held.keys[i] >= cut_.low) reached |= 1U << i;
-    });
+    const auto [above, reached] = marks_of(held, cut_);
     const Share share = share_of(above, reached, sums);
     ptx::SharedAddress next = entries.address(share.before);
     held.for_each_index([&](int i) {
@@ -192,12 +217,9 @@ class Picker {
   PW_INLINE Share share_of(u32 above, u32 reached, BlockSums& sums) {
     const u32 ties = reached & ~above;
     const auto [before, total] = sums.scan(ptx::count_bits(above) + (ptx::count_bits(ties) << 16));
-    const Share share{above | picked_ties(ties, before >> 16),
-                      (before & 0xFFFF) + ties_picked_of(before >> 16),
-                      (total & 0xFFFF) + ties_picked_of(total >> 16)};
-    cut_.take -= ties_picked_of(total >> 16);
-    ties_to_skip_ = greater(ties_to_skip_ - (total >> 16), 0);
-    return share;
+    const u32 picked = above | picked_ties(ties, before >> 16);
+    const int picked_before = (before & 0xFFFF) + ties_picked_of(before >> 16);
+    return {picked, picked_before, skip(total & 0xFFFF, total >> 16)};
   }
 
   /// How many of the part's first `ties` ties are picked.

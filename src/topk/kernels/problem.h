@@ -23,13 +23,16 @@ struct Config {
   Element type;
   int ring_bytes;  ///< Of each warp.
   bool long_rows;  ///< Whether it takes rows that do not fit in registers.
+  bool clustered;  ///< Whether several blocks, of kMaxThreads, take each of those.
 };
 
 /// Byte offsets in the shared memory of a block. Rows that fit in its registers need `held_bytes`,
-/// and pass through the memory from `picks` on. A sample passes through that of the candidates.
+/// and pass through the memory from `picks` on. A sample passes through that of the candidates,
+/// and a cluster's mail through that of the picks.
 struct SharedLayout {
   static constexpr int kSums = 0;
   static constexpr int kCounters = 256;
+  static constexpr int kMailBarriers = 512;
   static constexpr int kFixedBytes = 1024;  ///< All the rest is in proportion to the threads.
   static constexpr int kSearch = kFixedBytes - 32;
 
@@ -89,7 +92,8 @@ struct Problem {
   int page_rows;
   int page_columns;
   Divisor page_size;
-  int threads;  ///< Of a block: a power of two.
+  int threads;        ///< Of a block: whole warps, and for long rows a power of two.
+  int cluster_shift;  ///< Each row has 2 to this power blocks.
   bool has_table;
   bool wide_indices;
   bool higher_ties;

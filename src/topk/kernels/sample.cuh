@@ -25,22 +25,25 @@ struct Threshold {
 /// Scores from one sector of 32 bytes in each of many equal stretches of a row.
 class Sample {
  public:
-  PW_INLINE Sample(const Row& row, int k, ptx::SharedAddress shared, SharedLayout layout)
+  /// Up to `capacity` scores may reach the threshold.
+  PW_INLINE Sample(const Row& row, int k, int capacity, ptx::SharedAddress shared,
+                   SharedLayout layout)
       : buffer_(shared + layout.candidates()),
         layout_(layout),
+        capacity_(capacity),
         fours_(layout.threads < kMaxThreads || row.length() > kLongRow ? 4 : 2) {
     const float share = ratio(size(), row.length());
     const float expected = static_cast<float>(k) * share;
     const float deviation = ptx::exp2(0.5F * ptx::log2(expected));
     rank_ = static_cast<int>(expected + (kDeviations * deviation)) + kSpareRanks;
-    room_ = static_cast<int>(static_cast<float>(layout.capacity()) * share);
+    room_ = static_cast<int>(static_cast<float>(capacity) * share);
   }
 
   /// Aims midway between k and a full list, now that `count` scores are known to pass `threshold`.
   PW_INLINE void correct(const Threshold& threshold, int count, int k) {
     const float share = ratio(threshold.sampled, greater(count, 1));
-    rank_ = static_cast<int>(0.5F * static_cast<float>(k + layout_.capacity()) * share);
-    room_ = static_cast<int>(static_cast<float>(layout_.capacity()) * share);
+    rank_ = static_cast<int>(0.5F * static_cast<float>(k + capacity_) * share);
+    room_ = static_cast<int>(static_cast<float>(capacity_) * share);
   }
 
   /// Whether the scores that reach the threshold are likely to fit in the list.
@@ -74,7 +77,8 @@ class Sample {
     HeldKeys held{{}, fours_};
     ptx::wait_copies<Stream::kStages>();
     held.set_from<kConfig.type>([&](int four) { return address_of(four); });
-    const KeyCut cut = search.find(held, kNanKey, Key::kHighest, rank_, slack());
+    Cluster block = Cluster::alone();  // Every block of a cluster takes the same sample.
+    const KeyCut cut = search.find(block, held, kNanKey, Key::kHighest, rank_, slack());
     const int above = rank_ - cut.take;
     if (above + cut.count <= room_ || cut.high == Key::kHighest) {
       return {greater(cut.low, Key::kLowest), kNoKey, above + cut.count};
@@ -97,6 +101,7 @@ class Sample {
 
   ptx::SharedAddress buffer_;
   SharedLayout layout_;
+  int capacity_;
   int fours_;
   int rank_;  ///< In the sample, of the threshold.
   int room_;  ///< The rank in the sample at which the list would be full.

@@ -1,4 +1,5 @@
-// The exact top k of each row, by one block a row. A row takes the first way that it can:
+// The exact top k of each row, by a block or a cluster of them. A row takes the first way that it
+// can:
 //
 // - One of at most k scores is listed.
 // - One that fits in the block's registers is searched there.
@@ -9,11 +10,15 @@
 //   pass counts that value, and a third writes the picks.
 // - Otherwise the search reads the row in each of its rounds, and once more to write the picks.
 //
+// Each block of a cluster does all that for a segment of the row. They add up their histograms and
+// counts, so they make the same choices, and each writes the picks of its segment.
+//
 // The sample decides only how long a row takes, never what is picked.
 #pragma once
 
 #include "device/block_scan.cuh"
 #include "device/block_sums.cuh"
+#include "device/cluster_mail.cuh"
 #include "device/held_keys.cuh"
 #include "device/key_search.cuh"
 #include "device/order_key.h"
@@ -27,10 +32,13 @@
 #include "topk/kernels/output.cuh"
 #include "topk/kernels/problem.h"
 #include "topk/kernels/sample.cuh"
+#include "topk/kernels/segment.cuh"
 #include "topk/kernels/types.cuh"
 
 namespace pagewarp::topk {
 
+static_assert(kMaxThreads == 32 * kClusterBlockWarps);
+static_assert(kMaxCluster * kMailBytes <= 2 * SharedLayout{kMaxThreads}.capacity());
 static_assert(kKeysPerThread == HeldKeys::kMaxSize);
 static_assert(SharedLayout::kCounters - SharedLayout::kSums >= BlockSums::kSharedBytes);
 static_assert(SharedLayout::kSearch + KeySearch::shared_bytes(32) == SharedLayout{32}.picks());
@@ -39,21 +47,23 @@ static_assert(kConfig.ring_bytes >= 32 * kKeysPerThread * 8, "The rings must hol
 /// Selects from a row of more than k scores.
 class Selection {
  public:
-  PW_INLINE Selection(const Problem& problem, const Row& row, ptx::SharedAddress shared,
-                      BlockSums& sums, KeySearch& search, Output& output)
+  PW_INLINE Selection(const Problem& problem, const Row& row, const Segment& segment,
+                      Cluster& cluster, BlockSums& sums, KeySearch& search, Output& output)
       : problem_(problem),
         row_(row),
-        shared_(shared),
+        segment_(segment),
+        shared_(ptx::shared_base()),
+        cluster_(cluster),
         sums_(sums),
         search_(search),
         output_(output) {}
 
   PW_INLINE void run() {
-    if (!kConfig.long_rows || row_.end <= layout().capacity()) {
+    if (!kConfig.long_rows || segment_.most_places <= layout().capacity()) {
       from_registers();
       return;
     }
-    const Stream stream(row_, shared_ + layout().rings(), problem_.threads);
+    const Stream stream(segment_.row, shared_ + layout().rings(), threads_of(problem_));
     KeyCut crowded{};
     if (!from_candidates(stream, crowded)) from_memory(stream, crowded);
   }
@@ -61,38 +71,85 @@ class Selection {
  private:
   static constexpr int kAttempts = 2;
 
-  [[nodiscard]] PW_INLINE SharedLayout layout() const { return {problem_.threads}; }
+  /// What the lists of all the blocks have.
+  struct Listed {
+    int count;
+    int longest;
+    u32 highest;  ///< A close upper bound of their keys.
+  };
+
+  [[nodiscard]] PW_INLINE SharedLayout layout() const { return {threads_of(problem_)}; }
+
+  /// One segment may have most of them, so a cluster aims at more than one list holds only for a
+  /// large k, or a row so long that its sample says little.
+  [[nodiscard]] PW_INLINE int most_candidates() const {
+    const int one = layout().capacity();
+    if (cluster_.size() == 1) return one;
+    return clamp(greater(4 * problem_.k, row_.length() / 128), one, cluster_.size() * one);
+  }
+
+  /// Passes over the earlier segments, given this thread's keys above the cut, and from it up.
+  PW_INLINE void skip_to_segment(Picker& picker, u32 above, u32 reached) {
+    const auto letters = cluster_.exchange_sums({{above, reached - above, 0, 0}});
+    const Letter earlier = Cluster::sums_of(letters, cluster_.rank());
+    output_.skip(picker.skip(static_cast<int>(earlier.at[0]), static_cast<int>(earlier.at[1])));
+  }
+
+  PW_INLINE Listed combine_lists(int count, u32 lowest, u32 highest) {
+    if (cluster_.size() == 1) return {count, count, highest};
+    // The reductions are signed, so they take half the distance from `lowest`.
+    const auto letters =
+        cluster_.exchange({{static_cast<u32>(count), (highest - lowest) >> 1, 0, 0}});
+    const Letter list =
+        lane_index() < cluster_.size() ? letters[lane_index() * kClusterBlockWarps] : Letter{};
+    const u32 reach = ptx::max_of_lanes(static_cast<int>(list.at[1]));
+    return {ptx::sum_of_lanes(static_cast<int>(list.at[0])),
+            ptx::max_of_lanes(static_cast<int>(list.at[0])), lowest + (2 * reach) + 1};
+  }
 
   /// Picks from keys that are all from `low` to `high`.
   template <class PlaceOf>
   PW_INLINE void from_keys(const HeldKeys& held, u32 low, u32 high, PlaceOf place_of_entry) {
-    Picker picker(search_.find(held, low, high, problem_.k), problem_.higher_ties);
+    const KeyCut cut = search_.find(cluster_, held, low, high, problem_.k);
+    Picker picker(cut, problem_.higher_ties);
+    if (cluster_.size() > 1) {
+      const auto [above, reached] = Picker::marks_of(held, cut);
+      skip_to_segment(picker, ptx::count_bits(above), ptx::count_bits(reached));
+    }
     const SharedArray<u16> entries{shared_ + layout().picks()};
     const int count = picker.list(held, sums_, entries);
     output_.append(count, [&](int i) { return place_of_entry(entries[i]); });
   }
 
   PW_INLINE void from_registers() {
-    const HeldKeys held = HeldKeys::of_row(row_, shared_ + layout().picks(), problem_.threads);
+    // Mail may arrive in the memory of the picks.
+    const int buffer = kConfig.clustered ? layout().rings() : layout().picks();
+    const HeldKeys held = HeldKeys::of_row(segment_.row, shared_ + buffer, threads_of(problem_));
     from_keys(held, kNanKey, Key::kHighest, [](int entry) { return entry; });
   }
 
   /// Returns false, having written nothing, if the candidates are too few or too many. If a crowded
   /// key may make up for too few, it sets `crowded`, but for its count.
   PW_INLINE bool from_candidates(const Stream& stream, KeyCut& crowded) {
-    if (!Candidates::can_list(row_, layout())) return false;
+    if (!Candidates::can_list(segment_.most_places, layout())) return false;
     const int k = problem_.k;
     const Candidates candidates(shared_, layout());
-    Sample sample(row_, k, shared_, layout());
+    Sample sample(row_, k, most_candidates(), shared_, layout());
     PW_NO_UNROLL
     for (int attempt = 0; attempt < kAttempts && sample.is_promising(); ++attempt) {
       sample.start(row_);
       stream.start();
       candidates.clear();
       const Threshold threshold = sample.threshold(search_);
-      const int count = candidates.collect(stream, threshold.key);
-      if (count >= k && count <= layout().capacity()) {
-        from_list(candidates, count, threshold.key);
+      const int own = candidates.collect(stream, threshold.key);
+      const bool may_serve = own <= layout().capacity() && (own >= k || cluster_.size() > 1);
+      const u32 highest =
+          may_serve ? candidates.put_in_order(own, threshold.key, sums_) : threshold.key;
+      const auto [count, longest, highest_of_all] = combine_lists(own, threshold.key, highest);
+      if (count >= k && longest <= layout().capacity()) {
+        const HeldKeys held = HeldKeys::of_list(candidates.keys(), own, threads_of(problem_));
+        from_keys(held, threshold.key, highest_of_all,
+                  [&](int entry) { return candidates.places()[entry]; });
         return true;
       }
       if (count < k && threshold.crowded_key != kNoKey) {
@@ -105,25 +162,37 @@ class Selection {
     return false;
   }
 
-  PW_INLINE void from_list(const Candidates& candidates, int count, u32 lowest) {
-    const u32 highest = candidates.put_in_order(count, lowest, sums_);
-    const HeldKeys held = HeldKeys::of_list(candidates.keys(), count, problem_.threads);
-    from_keys(held, lowest, highest, [&](int entry) { return candidates.places()[entry]; });
-  }
-
-  PW_INLINE int count_reaching(const Stream& stream, u32 key) {
-    int count = 0;
+  /// Of this thread's scores.
+  static PW_INLINE u32 count_reaching(const Stream& stream, u32 key) {
+    u32 count = 0;
     stream.start();
     stream.finish([&](const Run& run) { count += ptx::count_bits(run.reaching(key)); });
-    return sums_.scan(count).total;
+    return count;
+  }
+
+  PW_INLINE int sum_of_threads(u32 count) {
+    if (cluster_.size() == 1) return sums_.scan(static_cast<int>(count)).total;
+    return static_cast<int>(
+        Cluster::sums_of(cluster_.exchange_sums({{count, 0, 0, 0}}), cluster_.size()).at[0]);
   }
 
   PW_INLINE void from_memory(const Stream& stream, KeyCut cut) {
-    if (cut.low != kNoKey) cut.count = count_reaching(stream, cut.low) - (problem_.k - cut.take);
+    if (cut.low != kNoKey)
+      cut.count = sum_of_threads(count_reaching(stream, cut.low)) - (problem_.k - cut.take);
     if (cut.low == kNoKey || cut.count < cut.take) {
-      cut = search_.find(stream, kNanKey, Key::kHighest, problem_.k);
+      cut = search_.find(cluster_, stream, kNanKey, Key::kHighest, problem_.k);
     }
     Picker picker(cut, problem_.higher_ties);
+    if (cluster_.size() > 1) {
+      u32 above = 0;
+      u32 reached = 0;
+      stream.start();
+      stream.finish([&](const Run& run) {
+        above += ptx::count_bits(run.reaching(cut.high + 1));
+        reached += ptx::count_bits(run.reaching(cut.low));
+      });
+      skip_to_segment(picker, above, reached);
+    }
     const SharedArray<u16> entries{shared_ + layout().candidates()};
     stream.start();
     stream.finish(
@@ -137,7 +206,9 @@ class Selection {
 
   const Problem& problem_;
   Row row_;
+  Segment segment_;
   ptx::SharedAddress shared_;
+  Cluster& cluster_;
   BlockSums& sums_;
   KeySearch& search_;
   Output& output_;
@@ -145,21 +216,29 @@ class Selection {
 
 PW_KERNEL(top_k, kMaxThreads, kConfig.long_rows ? 1 : 2, Problem) {
   const ptx::SharedAddress shared = ptx::shared_base();
-  BlockSums sums(shared + SharedLayout::kSums, args.threads);
+  BlockSums sums(shared + SharedLayout::kSums, threads_of(args));
   KeySearch search(shared + SharedLayout::kSearch, sums);
+  Cluster cluster =
+      Cluster::assemble(1 << cluster_shift_of(args), shared + SharedLayout::kMailBarriers,
+                        shared + SharedLayout{kMaxThreads}.picks());
   ptx::sync_block();
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
 
-  const int index = ptx::block_index();
+  const int index = row_index(args);
   const RowTransform transform = args.transform_of(index, LoadGlobal{});
   const RowSpan span = args.span_of(index, LoadGlobal{});
   if (span.was_cut && ptx::thread_index() == 0) report(args, attn::kBadKvLength);
   const Row row =
       Row::at(args.scores.row<const u8>(index) + (i64{span.column} * Row::kBytes), span.length);
-  Output output(args, row, span.first_pick, transform);
+  if (span.length <= args.k || row.end <= SharedLayout{threads_of(args)}.capacity()) {
+    if (cluster.rank() > 0) return;
+    cluster.disband();
+  }
+  const Segment segment = Segment::of(row, cluster);
+  Output output(args, segment.row, span.first_pick + segment.scores_before, transform);
   if (span.length > args.k) {
-    Selection(args, row, shared, sums, search, output).run();
+    Selection(args, row, segment, cluster, sums, search, output).run();
   } else {
     output.append(span.length, [&](int i) { return row.first + i; });
     output.pad();

@@ -13,4 +13,12 @@ using Row = ScoreRow<kConfig.type>;
 using Run = ScoreRun<kConfig.type>;
 using Stream = RowStream<kConfig.type, kConfig.ring_bytes>;
 
+constexpr int threads_of(const Problem& problem) {
+  return kConfig.clustered ? kMaxThreads : problem.threads;
+}
+
+constexpr int cluster_shift_of(const Problem& problem) {
+  return kConfig.clustered ? problem.cluster_shift : 0;
+}
+
 }  // namespace pagewarp::topk
