@@ -16,8 +16,18 @@ constexpr int kMaxTeamSize = 4;
 constexpr int kMaxVerifiedTokens = 8;
 
 /// On an H100 the merge takes over a step, and a partial result from every block a step for each
-/// 16 rows of its tile.
-SplitCost split_cost_for(int rows) { return {5 * kStepCost / 4, kStepCost * rows / 16}; }
+/// 32 rows of its tile.
+SplitCost split_cost_for(int rows) { return {5 * kStepCost / 4, kStepCost * rows / 32}; }
+
+/// The largest team that leaves the fewest blocks idle in a request's last group. One block alone
+/// would leave none, but shares no keys.
+int team_size_for(int tiles, int most) {
+  int best = std::min(tiles, most);
+  for (int size = best - 1; size >= 2; --size) {
+    if (round_up(tiles, size) < round_up(tiles, best)) best = size;
+  }
+  return best;
+}
 
 /// For requests of at most `request_rows`, and teams that need take no more than `team_rows`.
 Choice choose(const DeviceLimits& limits, bool sparse, int request_rows, int team_rows,
@@ -25,7 +35,8 @@ Choice choose(const DeviceLimits& limits, bool sparse, int request_rows, int tea
   Choice choice{.limits = limits,
                 .sparse = sparse,
                 .tile_rows = limits.hopper_kernels ? kHopperTileRows : kPortableTileRows};
-  choice.team_size = std::min({ceil_div(team_rows, choice.tile_rows), max_team_size, limits.sms});
+  choice.team_size =
+      team_size_for(ceil_div(team_rows, choice.tile_rows), std::min(max_team_size, limits.sms));
   const int most_teams = std::min(limits.sms / choice.team_size, kMaxTeams);
 
   const Tuning tuning;
@@ -84,20 +95,20 @@ Choice choose_sparse(int heads, const DeviceLimits& limits) {
 
 Uniform divide_uniformly(const Choice& choice, const Problem& problem) {
   const int groups_per_token = ceil_div(problem.heads.value, choice.group_rows());
-  const int groups = problem.query_tokens * groups_per_token;
+  const int all_groups = problem.query_tokens * groups_per_token;
+  const int groups = all_groups % choice.teams;  // Those that whole waves leave.
   const int steps = ceil_div(problem.slots.width, kStepKeys);
 
   // A group that is not split runs to the end of its keys, so it may count as one step.
-  const int team_groups = ceil_div(groups, choice.teams);
-  Shares best{1, team_groups, team_groups * ((i64{steps} * kStepCost) + kPieceCost)};
+  Shares best{1, 1, (i64{steps} * kStepCost) + kPieceCost};
   const bool countable = i64{groups} * steps <= std::numeric_limits<int>::max() / 2;
-  if (choice.may_split && countable && steps >= 2 * kLeastPieceSteps) {
-    if (2 * i64{groups} <= choice.teams)
-      best = cheaper(best, aligned_shares(choice, groups, steps));
+  if (choice.may_split && groups > 0 && countable && steps >= 2 * kLeastPieceSteps) {
+    if (2 * groups <= choice.teams) best = cheaper(best, aligned_shares(choice, groups, steps));
     best = cheaper(best, even_shares(choice, groups, steps));
   }
   return {.groups_per_token = Divisor::of(groups_per_token),
           .group_steps = Divisor::of(best.group_steps),
+          .dealt_groups = all_groups - groups,
           .team_steps = best.team_steps,
           .steps = groups * best.group_steps};
 }

@@ -29,6 +29,11 @@ Choice choose_sparse(int heads, const DeviceLimits& limits);
 /// The division of sparse MLA whose busiest team ends first, as the schedule kernel makes it.
 Uniform divide_uniformly(const Choice& choice, const Problem& problem);
 
+/// The teams that have a stretch of what the waves leave.
+constexpr int sharing_teams(const Uniform& uniform) {
+  return ceil_div(uniform.steps, uniform.team_steps);
+}
+
 constexpr bool splits_groups(const Uniform& uniform) {
   return uniform.team_steps % uniform.group_steps.value != 0;
 }

@@ -20,8 +20,9 @@ MergeArgs arguments_for(Choice& choice, Arena arena, std::size_t workspace_bytes
                   .team_size = Divisor::of(choice.team_size)}};
 }
 
+/// Only the first `merged_teams` may leave partial results.
 void launch(CudaDevice& device, const Choice& choice, const Run& run, const MergeArgs& args,
-            bool merges, Stream stream) {
+            int merged_teams, Stream stream) {
   const KernelKey key = KernelKey::attend(choice, run.type, run.format);
   const Kernel attend = kernel_for(device, key);
   // It is fetched even if this call splits nothing, so that no later size has to compile it.
@@ -34,8 +35,8 @@ void launch(CudaDevice& device, const Choice& choice, const Run& run, const Merg
   } else {
     device.launch(attend, blocks, &args.run, stream);
   }
-  if (merges) {
-    const int inner_boundaries = args.run.teams - 1;
+  if (merged_teams > 0) {
+    const int inner_boundaries = merged_teams - 1;
     device.launch(merge, inner_boundaries * choice.team_size * kMergeBlocksPerTile, &args, stream);
   }
 }
@@ -70,7 +71,7 @@ class CudaBackend final : public Backend {
 
   void run(const Run& run, Stream stream) override {
     args_.run.problem = run.problem;
-    launch(device_, choice_, run, args_, choice_.may_split, stream);
+    launch(device_, choice_, run, args_, choice_.may_split ? choice_.teams : 0, stream);
   }
 
   Status take_status(Stream stream) override {
@@ -114,8 +115,9 @@ void run_sparse_on_cuda(int device_index, const SparseRun& sparse, void* workspa
   args.run.problem = problem;
   args.run.uniform = uniform;
   args.run.faults = sparse.status;
-  args.run.teams = ceil_div(uniform.steps, uniform.team_steps);
-  launch(device, choice, sparse.run, args, splits_groups(uniform), stream);
+  if (uniform.dealt_groups == 0) args.run.teams = sharing_teams(uniform);
+  launch(device, choice, sparse.run, args, splits_groups(uniform) ? sharing_teams(uniform) : 0,
+         stream);
 }
 
 }  // namespace pagewarp::mla

@@ -17,7 +17,7 @@ ScheduleLists lay_out_lists(const MlaSpec& spec, const Choice& choice, Arena& ar
 Partials lay_out_partials(const Choice& choice, Arena& arena) {
   if (!choice.may_split) return {};
   const i64 rows = i64{2} * choice.teams * choice.group_rows();
-  return {.rows = arena.take<float>(rows * kLatentDim),
+  return {.rows = arena.take<u8>(rows * Partials::kRowBytes),
           .totals = arena.take<Vector<float, 2>>(rows)};
 }
 

@@ -87,6 +87,11 @@ def test_splits(target, heads, lengths, forced_splits):
         assert_same_bits(first, second)
 
 
+def test_a_split_after_whole_waves(target, monkeypatch):
+    monkeypatch.setenv("PAGEWARP_TUNE", "mla.split=1,mla.teams=2")
+    Dense(target, [(1, 20), (1, 64), (1, 1), (1, 9), (1, 250)], Model(heads=5)).check()
+
+
 def test_least_workspace(target, forced_splits):
     case = Dense(target, [(1, 300)])
     case.check(case.schedule(case.make_plan("minimum")))

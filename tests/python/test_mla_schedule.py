@@ -79,12 +79,13 @@ def group_steps(lengths):
 
 def stretches(boundaries, steps):
     """Checks that the boundaries cover every step once, and cut no empty piece."""
-    assert boundaries[0] == [0, 0]
+    dealt, team_count = boundaries[0][0], len(boundaries) - 1
+    assert dealt % team_count == boundaries[0][1] == 0
     assert boundaries[-1] == [len(steps), 0]
     teams = []
-    for (first, first_step), (last, last_step) in pairwise(boundaries):
+    for team, ((first, first_step), (last, last_step)) in enumerate(pairwise(boundaries)):
         assert (first, first_step) <= (last, last_step)
-        pieces = [
+        pieces = steps[team:dealt:team_count] + [
             (last_step if group == last else steps[group]) - (first_step if group == first else 0)
             for group in range(first, last + (last_step > 0))
         ]
@@ -107,6 +108,10 @@ def test_equal_requests_are_cut_into_equal_pieces(divide):
 
 def test_one_request_too_many_is_split(divide):
     assert max(map(sum, divide([(1, 4096)] * 67, teams=66))) <= 67
+
+
+def test_only_what_overflows_the_waves_is_split(divide):
+    assert divide([(1, 1024)] * 133, teams=66) == [[16, 16, 2]] * 8 + [[16, 16]] * 58
 
 
 def test_a_short_request_takes_few_teams(divide):

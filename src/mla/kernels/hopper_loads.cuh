@@ -91,10 +91,12 @@ class Loads {
   /// Finds the next task that has rows, and returns the load of its queries.
   [[nodiscard]] PW_INLINE Load start_task(const RunArgs& args, bool is_first,
                                           LoadKind before) const {
-    const Stretch stretch = Stretch::of(args, args.team_size.quotient(ptx::block_index()));
+    const int team = args.team_size.quotient(ptx::block_index());
+    const Stretch stretch = Stretch::of(args, team);
     PW_NO_UNROLL
-    for (int group = is_first ? stretch.begin.group : task_of(before).group + 1;
-         group < stretch.end_group(); ++group) {
+    for (int group = is_first ? stretch.first_group(team)
+                              : stretch.group_after(task_of(before).group, args.teams);
+         group < stretch.end_group(); group = stretch.group_after(group, args.teams)) {
       const Task task = Task::of(args, stretch, group);
       if (task.rows == 0) continue;
       const LoadKind kind{LoadKind{before.bits + LoadKind::kTask}.task() | LoadKind::kQueries};

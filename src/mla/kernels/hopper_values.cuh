@@ -39,27 +39,11 @@ PW_INLINE void start_sums(Stage stage, int side, bool is_first, Sums& sums) {
   ptx::wgmma_commit();
 }
 
-PW_INLINE void write_partial(const RunArgs& args, const Task& task, int thread, const Sums& sums) {
+PW_INLINE void write_rows(const RunArgs& args, const Task& task, int thread, const Sums& sums,
+                          RowFactors factors) {
   PW_UNROLL
   for (int half = 0; half < 2; ++half) {
-    if (fragment_row(thread, half) >= task.rows) continue;
-    float* row = args.partials.rows +
-                 (i64{task.partial_row + fragment_row(thread, half)} * kLatentDim) +
-                 ((thread >> 7) * kOwnColumns) + (2 * (thread & 3));
-    PW_UNROLL
-    for (int i = 2 * half; i < kOwnColumns / 2; i += 4) {
-      ptx::store_global(reinterpret_cast<Vector<float, 2>*>(row + column_of(i)),
-                        Vector<float, 2>{{sums[i], sums[i + 1]}});
-    }
-  }
-}
-
-PW_INLINE void write_output(const Problem& problem, const Task& task, int thread, const Sums& sums,
-                            RowFactors factors) {
-  PW_UNROLL
-  for (int half = 0; half < 2; ++half) {
-    const RowPlace place = task.place_of(problem, fragment_row(thread, half));
-    u8* row = problem.out.row(place.token, place.head) + ((thread >> 7) * kOwnColumns * 2) +
+    u8* row = task.result_of(args, fragment_row(thread, half)) + ((thread >> 7) * kOwnColumns * 2) +
               (16 * (thread & 3));
     PW_UNROLL
     for (int span = 0; span < kOwnColumns / 32; ++span) {
@@ -75,15 +59,6 @@ PW_INLINE void write_output(const Problem& problem, const Task& task, int thread
         ptx::store_global(reinterpret_cast<Vector<u32, 4>*>(row + (64 * span)), words);
       }
     }
-  }
-}
-
-PW_INLINE void write_rows(const RunArgs& args, const Task& task, int thread, const Sums& sums,
-                          RowFactors factors) {
-  if (task.partial_row >= 0) {
-    write_partial(args, task, thread, sums);
-  } else {
-    write_output(args.problem, task, thread, sums, factors);
   }
 }
 

@@ -2,8 +2,9 @@
 //
 // Each boundary has a few blocks, which end at once if it splits nothing. A group of n pieces has
 // n - 1 boundaries, and their warps share its rows, so all blocks read about the same amount.
-// A span is 8 columns of a row. The more pieces there are, the more lanes share a span, so that
-// all loads are in flight together. The order of the sums depends only on the number of pieces.
+// A span is 8 columns from each half of a row. The more pieces there are, the more lanes share a
+// span, so that all loads are in flight together. The order of the sums depends only on the number
+// of pieces.
 #pragma once
 
 #include "device/convert.cuh"
@@ -19,9 +20,10 @@
 
 namespace pagewarp::mla {
 
-constexpr int kSpanColumns = 8;
+constexpr int kSpanColumns = 16;
 constexpr int kRowSpans = kLatentDim / kSpanColumns;
 constexpr int kPiecesInFlight = 4;
+constexpr int kHalfRowBytes = Partials::kRowBytes / 2;
 
 /// The group that boundary `team` splits. It has no pieces if there is nothing to merge.
 PW_INLINE Split load_split(const MergeArgs& args, int team) {
@@ -30,7 +32,7 @@ PW_INLINE Split load_split(const MergeArgs& args, int team) {
     const Uniform& uniform = run.uniform;
     const Boundary boundary = uniform.boundary(team);
     if (boundary.step == 0) return {};
-    const int first_step = boundary.group * uniform.group_steps.value;
+    const int first_step = (boundary.group - uniform.dealt_groups) * uniform.group_steps.value;
     return Split::of(load_group(run, boundary.group), run.problem.heads.value,
                      run.team_size.value * kConfig.tile_rows, first_step / uniform.team_steps,
                      (first_step + uniform.group_steps.value - 1) / uniform.team_steps);
@@ -41,65 +43,88 @@ PW_INLINE Split load_split(const MergeArgs& args, int team) {
   return split;
 }
 
+/// A span of a partial result.
+struct StoredSpan {
+  Vector<float, 2> total{{minus_infinity(), 0}};
+  Vector<u32, 4> means[2]{};
+
+  static PW_INLINE StoredSpan load(const Partials& partials, int partial_row, int span) {
+    const u8* from = partials.row(partial_row) + (16 * span);
+    return {ptx::load_global(partials.totals + partial_row),
+            {ptx::load_global(reinterpret_cast<const Vector<u32, 4>*>(from)),
+             ptx::load_global(reinterpret_cast<const Vector<u32, 4>*>(from + kHalfRowBytes))}};
+  }
+};
+
 /// A span's weighted sums over some of the keys.
 struct SpanSums {
   RowTotal total{minus_infinity(), 0};
-  float sums[kSpanColumns]{};
+  float sums[2][8]{};
 
-  static PW_INLINE SpanSums load(const Partials& partials, int partial_row, int column) {
-    const auto* row = reinterpret_cast<const Vector<float, 4>*>(
-        partials.rows + (i64{partial_row} * kLatentDim) + column);
-    const Vector<float, 2> total = ptx::load_global(partials.totals + partial_row);
-    const Vector<float, 4> halves[2] = {ptx::load_global(row), ptx::load_global(row + 1)};
-    SpanSums span{.total = {total.at[0], total.at[1]}};
-    PW_UNROLL
-    for (int i = 0; i < kSpanColumns; ++i) span.sums[i] = halves[i / 4].at[i % 4];
-    return span;
-  }
-
-  [[nodiscard]] PW_INLINE SpanSums of_lane_xor(int mask) const {
-    SpanSums other{
-        .total = {ptx::shuffle_xor(total.reference, mask), ptx::shuffle_xor(total.sum, mask)}};
-    PW_UNROLL
-    for (int i = 0; i < kSpanColumns; ++i) other.sums[i] = ptx::shuffle_xor(sums[i], mask);
-    return other;
-  }
-
-  template <int kCount>
-  PW_INLINE void add(const SpanSums (&others)[kCount]) {
+  PW_INLINE void add(const StoredSpan (&pieces)[kPiecesInFlight]) {
     float top = total.reference;
     PW_UNROLL
-    for (const SpanSums& other : others) top = ptx::max(top, other.total.reference);
-    const auto weight_of = [&](const SpanSums& span) {
-      return span.total.reference == top ? 1.0F : ptx::exp2(span.total.reference - top);
-    };
-    const float own = weight_of(*this);
-    total = {top, total.sum * own};
+    for (const StoredSpan& piece : pieces) top = ptx::max(top, piece.total.at[0]);
+    move_reference(top);
     PW_UNROLL
-    for (float& sum : sums) sum *= own;
-    PW_UNROLL
-    for (const SpanSums& other : others) {
-      const float weight = weight_of(other);
-      total.sum = ptx::fma(other.total.sum, weight, total.sum);
+    for (const StoredSpan& piece : pieces) {
+      const float weight = factor_from(piece.total.at[0], top) * piece.total.at[1];
+      total.sum += weight;
       PW_UNROLL
-      for (int i = 0; i < kSpanColumns; ++i) sums[i] = ptx::fma(other.sums[i], weight, sums[i]);
+      for (int half = 0; half < 2; ++half) {
+        float means[8];
+        to_floats<kConfig.type>(piece.means[half], means);
+        PW_UNROLL
+        for (int i = 0; i < 8; ++i) sums[half][i] = ptx::fma(means[i], weight, sums[half][i]);
+      }
     }
+  }
+
+  /// Adds up the lanes whose indices differ only in the bits from `first_mask` up.
+  PW_INLINE void add_lanes(int first_mask) {
+    if (first_mask == 32) return;
+    float top = total.reference;
+    for (int mask = first_mask; mask < 32; mask *= 2)
+      top = ptx::max(top, ptx::shuffle_xor(top, mask));
+    move_reference(top);
+    for (int mask = first_mask; mask < 32; mask *= 2) {
+      total.sum += ptx::shuffle_xor(total.sum, mask);
+      for_each_sum([mask](float& sum) { sum += ptx::shuffle_xor(sum, mask); });
+    }
+  }
+
+  template <class Visit>
+  PW_INLINE void for_each_sum(Visit visit) {
+    PW_UNROLL
+    for (int i = 0; i < kSpanColumns; ++i) visit(sums[i / 8][i % 8]);
+  }
+
+ private:
+  static PW_INLINE float factor_from(float reference, float top) {
+    return reference == top ? 1.0F : ptx::exp2(reference - top);
+  }
+
+  PW_INLINE void move_reference(float top) {
+    const float factor = factor_from(total.reference, top);
+    total = {top, total.sum * factor};
+    for_each_sum([factor](float& sum) { sum *= factor; });
   }
 };
 
 /// Of pieces `first`, `first + stride` and so on. The whole warp calls it.
-PW_INLINE SpanSums sum_pieces(const RunArgs& args, const Split& split, int row, int column,
-                              int first, int stride) {
+PW_INLINE SpanSums sum_pieces(const RunArgs& args, const Split& split, int row, int span, int first,
+                              int stride) {
   const int slot_rows = args.team_size.value * kConfig.tile_rows;
   SpanSums merged;
+  PW_NO_UNROLL
   for (int done = 0; done < split.pieces; done += kPiecesInFlight * stride) {
-    SpanSums loaded[kPiecesInFlight];
+    StoredSpan loaded[kPiecesInFlight];
     PW_UNROLL
     for (int i = 0; i < kPiecesInFlight; ++i) {
       const int piece = done + first + (i * stride);
       if (piece >= split.pieces) continue;
       const int slot = slot_of_piece(split.first_team + piece, piece);
-      loaded[i] = SpanSums::load(args.partials, (slot * slot_rows) + row, column);
+      loaded[i] = StoredSpan::load(args.partials, (slot * slot_rows) + row, span);
     }
     ptx::sync_warp();  // Keeps the compiler from putting some loads after the first use of others.
     merged.add(loaded);
@@ -107,17 +132,19 @@ PW_INLINE SpanSums sum_pieces(const RunArgs& args, const Split& split, int row, 
   return merged;
 }
 
-PW_INLINE void write_span(const Problem& problem, const Split& split, int row, int column,
-                          SpanSums span) {
+PW_INLINE void write_span(const Problem& problem, const Split& split, int row, int span,
+                          SpanSums merged) {
   const int token = problem.heads.quotient(split.first_row + row);
   const RowPlace place{split.query_start + token,
                        split.first_row + row - (token * problem.heads.value)};
-  const float factor = finish_row(problem, place, span.total, column == 0);
+  const float factor = finish_row(problem, place, merged.total, span == 0);
+  merged.for_each_sum([factor](float& sum) { sum *= factor; });
+  u8* out = problem.out.row(place.token, place.head) + (16 * span);
   PW_UNROLL
-  for (float& sum : span.sums) sum *= factor;
-  u8* out = problem.out.row(place.token, place.head) + (column * element_bytes(kConfig.type));
-  ptx::store_global(reinterpret_cast<Stored<kConfig.type, kSpanColumns>*>(out),
-                    from_floats<kConfig.type>(span.sums));
+  for (int half = 0; half < 2; ++half) {
+    ptx::store_global(reinterpret_cast<Vector<u32, 4>*>(out + (half * kHalfRowBytes)),
+                      from_floats<kConfig.type>(merged.sums[half]));
+  }
 }
 
 PW_KERNEL(mla_merge, kMergeThreads, 2, MergeArgs) {
@@ -143,10 +170,9 @@ PW_KERNEL(mla_merge, kMergeThreads, 2, MergeArgs) {
        turn += blocks * (kMergeThreads / 32)) {
     const int span = (turn * warp_spans) + (lane_index() & (warp_spans - 1));
     const int row = span / kRowSpans;
-    const int column = span % kRowSpans * kSpanColumns;
-    SpanSums merged = sum_pieces(run, split, row, column, way, 1 << shift);
-    for (int mask = warp_spans; mask < 32; mask *= 2) merged.add({merged.of_lane_xor(mask)});
-    if (way == 0) write_span(run.problem, split, row, column, merged);
+    SpanSums merged = sum_pieces(run, split, row, span % kRowSpans, way, 1 << shift);
+    merged.add_lanes(warp_spans);
+    if (way == 0) write_span(run.problem, split, row, span % kRowSpans, merged);
   }
 }
 

@@ -45,10 +45,12 @@ PW_KERNEL(mla_portable, kPortableThreads, 1, RunArgs) {
   const int warp = warp_index();
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
-  const Stretch stretch = Stretch::of(args, args.team_size.quotient(ptx::block_index()));
+  const int team = args.team_size.quotient(ptx::block_index());
+  const Stretch stretch = Stretch::of(args, team);
   portable::Stage stage{0};
   PW_NO_UNROLL
-  for (int group = stretch.begin.group; group < stretch.end_group(); ++group) {
+  for (int group = stretch.first_group(team); group < stretch.end_group();
+       group = stretch.group_after(group, args.teams)) {
     const Task task = Task::of(args, stretch, group);
     if (task.rows > 0) portable::run_task(args, task, warp, stage);
   }

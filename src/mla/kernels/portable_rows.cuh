@@ -52,11 +52,7 @@ class WarpRows {
       const bool exists = row(half) < task_.rows;
       const bool writes_total = quarter() == 0 && lane_in_quad() == 0;
       const float factor = exists ? finish_row(args_, task_, row(half), total, writes_total) : 0;
-      if (task_.partial_row < 0) {
-        write_output(half, factor, exists);
-      } else if (exists) {
-        write_partial(half);
-      }
+      write_row(half, factor, exists);
     }
   }
 
@@ -167,9 +163,8 @@ class WarpRows {
     }
   }
 
-  PW_INLINE void write_output(int half, float factor, bool exists) const {
-    const RowPlace place = task_.place_of(args_.problem, exists ? row(half) : 0);
-    auto* out = reinterpret_cast<Vector<u32, 4>*>(args_.problem.out.row(place.token, place.head)) +
+  PW_INLINE void write_row(int half, float factor, bool exists) const {
+    auto* out = reinterpret_cast<Vector<u32, 4>*>(task_.result_of(args_, exists ? row(half) : 0)) +
                 (quarter() * kWarpChannels / 8) + lane_in_quad();
     PW_UNROLL
     for (int channel = 0; channel < kWarpChannels; channel += 32) {
@@ -181,17 +176,6 @@ class WarpRows {
       }
       quad_transpose(pairs);
       if (exists) ptx::store_global(out + (channel / 8), pairs);
-    }
-  }
-
-  PW_INLINE void write_partial(int half) const {
-    float* out = args_.partials.rows + (i64{task_.partial_row + row(half)} * kLatentDim) +
-                 (quarter() * kWarpChannels) + (2 * lane_in_quad());
-    PW_UNROLL
-    for (int channel = 0; channel < kWarpChannels; channel += 8) {
-      const int i = (channel / 2) + (2 * half);
-      ptx::store_global(reinterpret_cast<Vector<float, 2>*>(out + channel),
-                        {{sums_[i], sums_[i + 1]}});
     }
   }
 

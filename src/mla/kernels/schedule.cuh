@@ -1,8 +1,9 @@
 // Divides a batch among teams, in one block. Thread t finds boundary t.
 //
-// It tries up to three divisions, and keeps the one whose busiest team ends first: even shares
-// moved to the nearest edge of a group, even shares for all teams, and even shares for a whole
-// number of teams to a group. With the last, groups of equal length leave each team one piece.
+// It tries a few divisions, and keeps the one whose busiest team ends first: even shares moved to
+// the nearest edge of a group, even shares for all teams, and even shares for a whole number of
+// teams to a group. With the last, groups of equal length leave each team one piece. If there are
+// more groups than teams, it also tries whole waves, and shares of only the groups that are left.
 #pragma once
 
 #include "attention/kernels/work.h"
@@ -32,21 +33,13 @@ class Divider {
       : args_(args), groups_(groups), scan_(scan), reached_{scratch} {}
 
   PW_INLINE Boundary best_boundary() {
-    Division best = divide(args_.teams, false);
+    Division best = divide({}, args_.teams, false);
     // No division beats an even share, so most large batches need no other try.
     const bool may_gain = (best.cost - args_.split_cost.least) * args_.teams > groups_.cost;
-    const int teams =
-        static_cast<int>(lesser<i64>(groups_.steps() / kLeastPieceSteps, args_.teams));
-    if (!args_.may_split || !may_gain || teams < 2) return best.boundary;
+    if (!args_.may_split || !may_gain) return best.boundary;
 
-    const auto consider = [&](int used_teams) {
-      Division division = divide(used_teams, true);
-      division.cost += args_.split_cost.of(groups_.count, used_teams, args_.teams);
-      if (division.cost < best.cost) best = division;
-    };
-    const int aligned_teams = teams - (teams % groups_.count);
-    if (aligned_teams > groups_.count && aligned_teams < teams) consider(aligned_teams);
-    consider(teams);
+    try_splits({}, best);
+    if (groups_.count > args_.teams) try_splits(deal_waves(), best);
     return best.boundary;
   }
 
@@ -66,15 +59,49 @@ class Divider {
   }
 
  private:
-  /// Even shares for the first `teams`. If `splits`, each has at least kLeastPieceSteps.
-  PW_INLINE Division divide(int teams, bool splits) {
+  /// The groups that are dealt out whole, and the cost of those that this thread's team gets.
+  struct Waves {
+    int groups;
+    i64 own_cost;
+  };
+
+  [[nodiscard]] PW_INLINE Waves deal_waves() const {
+    Waves waves{.groups = groups_.count - (groups_.count % args_.teams)};
+    if (ptx::thread_index() >= args_.teams) return waves;
+    for (int group = ptx::thread_index(); group < waves.groups; group += args_.teams) {
+      waves.own_cost += groups_.start(group + 1) - groups_.start(group);
+    }
+    return waves;
+  }
+
+  PW_INLINE void try_splits(const Waves& waves, Division& best) {
+    const int groups = groups_.count - waves.groups;
+    const int teams = static_cast<int>(
+        lesser<i64>(groups_.steps_from(waves.groups) / kLeastPieceSteps, args_.teams));
+    if (teams < 2) return;
+    const auto consider = [&](int used_teams) {
+      Division division = divide(waves, used_teams, true);
+      division.cost += args_.split_cost.of(groups, used_teams, args_.teams);
+      if (division.cost < best.cost) best = division;
+    };
+    const int aligned_teams = teams - (teams % groups);
+    if (aligned_teams > groups && aligned_teams < teams) consider(aligned_teams);
+    consider(teams);
+  }
+
+  /// Even shares of what the waves leave, for the first `teams`. If `splits`, each has at least
+  /// kLeastPieceSteps.
+  PW_INLINE Division divide(const Waves& waves, int teams, bool splits) {
     const int team = ptx::thread_index();
-    const Boundary own = team < teams ? boundary_near(groups_.cost * team / teams, splits)
-                                      : Boundary{groups_.count, 0};
+    const i64 dealt = groups_.start(waves.groups);
+    const Boundary own =
+        team < teams ? boundary_near(dealt + ((groups_.cost - dealt) * team / teams), splits)
+                     : Boundary{groups_.count, 0};
     const i64 reached = groups_.start(own.group) + (i64{own.step} * kStepCost);
     reached_.set(team, reached + (own.step > 0 ? kPieceCost : 0));
     ptx::sync_block();
-    return {own, scan_.max(team < teams ? reached_[team + 1] - reached : i64{0}).total};
+    const i64 share = team < teams ? reached_[team + 1] - reached : 0;
+    return {own, scan_.max(waves.own_cost + share).total};
   }
 
   /// Inside a group, positions that are two steps' cost apart never give the same step: a group

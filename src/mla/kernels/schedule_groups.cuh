@@ -55,8 +55,9 @@ class GroupList {
     return group < kSharedStarts ? starts_[group] : ptx::load_global(args_.lists.starts + group);
   }
 
-  [[nodiscard]] PW_INLINE i64 steps() const {
-    return (cost - (i64{count} * kPieceCost)) / kStepCost;
+  /// The steps of this group and all later ones.
+  [[nodiscard]] PW_INLINE i64 steps_from(int group) const {
+    return (cost - start(group) - (i64{count - group} * kPieceCost)) / kStepCost;
   }
 
  private:

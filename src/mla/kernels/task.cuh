@@ -22,16 +22,19 @@ PW_INLINE void report(const RunArgs& args, u32 faults) {
 struct Stretch {
   Boundary begin;
   Boundary end;
+  int dealt_groups;
 
   /// It is empty if the workspace holds no schedule of this plan.
   static PW_INLINE Stretch of(const RunArgs& args, int team) {
     if constexpr (kConfig.sparse) {
-      return {args.uniform.boundary(team), args.uniform.boundary(team + 1)};
+      return {args.uniform.boundary(team), args.uniform.boundary(team + 1),
+              args.uniform.dealt_groups};
     }
     const Listed& listed = args.listed;
     const u32 tag = ptx::load_global(&listed.header->schedule_tag);
     const Stretch stretch{ptx::load_global(listed.boundaries + team),
-                          ptx::load_global(listed.boundaries + team + 1)};
+                          ptx::load_global(listed.boundaries + team + 1),
+                          ptx::load_global(&listed.boundaries->group)};
     if (tag == listed.plan_tag) return stretch;
     if (lane_index() == 0) {
       ptx::store_global(&listed.header->status,
@@ -40,8 +43,19 @@ struct Stretch {
     return {};
   }
 
+  // The team's groups, in rising order.
+  [[nodiscard]] PW_INLINE int first_group(int team) const { return dealt_or_begin(team); }
+  [[nodiscard]] PW_INLINE int group_after(int group, int teams) const {
+    return group < dealt_groups ? dealt_or_begin(group + teams) : group + 1;
+  }
+
   /// One past the last group of which the team has a piece.
   [[nodiscard]] PW_INLINE int end_group() const { return end.group + (end.step > 0 ? 1 : 0); }
+
+ private:
+  [[nodiscard]] PW_INLINE int dealt_or_begin(int group) const {
+    return group < dealt_groups ? group : begin.group;
+  }
 };
 
 /// A group, with no queries if they reach outside this run's tensors.
@@ -128,6 +142,13 @@ struct alignas(16) Task {
     return {first_token + tokens, first_head + row - (tokens * problem.heads.value)};
   }
 
+  /// Where the row's output or partial result goes.
+  [[nodiscard]] PW_INLINE u8* result_of(const RunArgs& args, int row) const {
+    if (partial_row >= 0) return args.partials.row(partial_row + row);
+    const RowPlace place = place_of(args.problem, row);
+    return args.problem.out.row(place.token, place.head);
+  }
+
   /// The row sees the keys before this.
   [[nodiscard]] PW_INLINE int limit_of(const Problem& problem, int row) const {
     return lesser(first_limit + problem.heads.quotient(first_head + row), kv_len);
@@ -194,7 +215,7 @@ PW_INLINE float finish_row(const RunArgs& args, const Task& task, int row, RowTo
     ptx::store_global(args.partials.totals + task.partial_row + row,
                       Vector<float, 2>{{total.reference, total.sum}});
   }
-  return 1;
+  return total.sum == 0 ? 0 : ptx::reciprocal(total.sum);
 }
 
 }  // namespace pagewarp::mla
