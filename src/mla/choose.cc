@@ -16,8 +16,8 @@ constexpr int kMaxTeamSize = 4;
 constexpr int kMaxVerifiedTokens = 8;
 
 /// On an H100 the merge takes over a step, and a partial result from every block a step for each
-/// 32 rows of its tile.
-SplitCost split_cost_for(int rows) { return {5 * kStepCost / 4, kStepCost * rows / 32}; }
+/// 16 rows of its tile.
+SplitCost split_cost_for(int rows) { return {3 * kStepCost / 2, kStepCost * rows / 16}; }
 
 /// The largest team that leaves the fewest blocks idle in a request's last group. One block alone
 /// would leave none, but shares no keys.
@@ -70,8 +70,8 @@ Shares split_shares(const Choice& choice, int groups, int group_steps, int team_
 }
 
 /// A whole number of teams to a group, which may pad it with empty steps.
-Shares aligned_shares(const Choice& choice, int groups, int steps) {
-  const int team_steps = std::max(ceil_div(steps, choice.teams / groups), kLeastPieceSteps);
+Shares aligned_shares(const Choice& choice, int groups, int steps, int least_steps) {
+  const int team_steps = std::max(ceil_div(steps, choice.teams / groups), least_steps);
   return split_shares(choice, groups, round_up(steps, team_steps), team_steps, 1);
 }
 
@@ -102,8 +102,11 @@ Uniform divide_uniformly(const Choice& choice, const Problem& problem) {
   // A group that is not split runs to the end of its keys, so it may count as one step.
   Shares best{1, 1, (i64{steps} * kStepCost) + kPieceCost};
   const bool countable = i64{groups} * steps <= std::numeric_limits<int>::max() / 2;
-  if (choice.may_split && groups > 0 && countable && steps >= 2 * kLeastPieceSteps) {
-    if (2 * groups <= choice.teams) best = cheaper(best, aligned_shares(choice, groups, steps));
+  if (choice.may_split && groups > 0 && countable && steps > 1) {
+    if (2 * groups <= choice.teams) {
+      best = cheaper(best, aligned_shares(choice, groups, steps, kLeastPieceSteps));
+      best = cheaper(best, aligned_shares(choice, groups, steps, 1));
+    }
     best = cheaper(best, even_shares(choice, groups, steps));
   }
   return {.groups_per_token = Divisor::of(groups_per_token),

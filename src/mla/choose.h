@@ -26,6 +26,11 @@ struct Choice {
 Choice choose_dense(const MlaSpec& spec, const DeviceLimits& limits);
 Choice choose_sparse(int heads, const DeviceLimits& limits);
 
+/// How many teams it takes to use all of the memory's bandwidth.
+constexpr int streaming_teams(const DeviceLimits& limits) {
+  return limits.hopper_kernels ? ceil_div(limits.sms, 2) : limits.sms;
+}
+
 /// The division of sparse MLA whose busiest team ends first, as the schedule kernel makes it.
 Uniform divide_uniformly(const Choice& choice, const Problem& problem);
 

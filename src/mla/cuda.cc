@@ -24,21 +24,21 @@ MergeArgs arguments_for(Choice& choice, Arena arena, std::size_t workspace_bytes
 void launch(CudaDevice& device, const Choice& choice, const Run& run, const MergeArgs& args,
             int merged_teams, Stream stream) {
   const KernelKey key = KernelKey::attend(choice, run.type, run.format);
-  const Kernel attend = kernel_for(device, key);
+  Kernel attend = kernel_for(device, key);
   // It is fetched even if this call splits nothing, so that no later size has to compile it.
   const Kernel merge =
       choice.may_split ? kernel_for(device, KernelKey::merge(choice, run.type)) : Kernel{};
   const int blocks = args.run.teams * choice.team_size;
   if (choice.limits.hopper_kernels) {
     const HopperArgs hopper = hopper_arguments(device, key.config, args.run);
+    // A cluster keeps two blocks that read the same keys near each other. On an H100 that speeds
+    // up TMA's loads, but not gathered ones.
+    if (hopper.has_maps && choice.team_size % 2 == 0) attend.cluster = 2;
     device.launch(attend, blocks, &hopper, stream);
   } else {
     device.launch(attend, blocks, &args.run, stream);
   }
-  if (merged_teams > 0) {
-    const int inner_boundaries = merged_teams - 1;
-    device.launch(merge, inner_boundaries * choice.team_size * kMergeBlocksPerTile, &args, stream);
-  }
+  device.launch(merge, merged_teams * choice.team_size * kMergeBlocksPerTile, &args, stream);
 }
 
 class CudaBackend final : public Backend {
@@ -59,6 +59,7 @@ class CudaBackend final : public Backend {
                  .may_split = choice_.may_split,
                  .split_cost = choice_.split_cost,
                  .teams = choice_.teams,
+                 .streaming_teams = streaming_teams(choice_.limits),
                  .heads = Divisor::of(spec.heads),
                  .group_rows = Divisor::of(choice_.group_rows())};
   }

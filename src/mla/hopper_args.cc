@@ -35,7 +35,9 @@ u32 common_row_stride(const Cache& cache) {
            ((cache.page_size.value == 1 || rows.slot_stride == stride) &&
             (cache.pages == 1 || rows.page_stride == stride * cache.page_size.value));
   };
-  const bool fits = stride > 0 && stride < (i64{1} << 32);
+  constexpr i64 kLimit = i64{1} << 32;
+  const bool fits =
+      stride > 0 && stride < kLimit && i64{cache.pages} * cache.page_size.value <= kLimit;
   return fits && has_it(cache.latent) && has_it(cache.rope) && has_it(cache.scales)
              ? static_cast<u32>(stride)
              : 0;

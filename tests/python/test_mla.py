@@ -92,6 +92,10 @@ def test_a_split_after_whole_waves(target, monkeypatch):
     Dense(target, [(1, 20), (1, 64), (1, 1), (1, 9), (1, 250)], Model(heads=5)).check()
 
 
+def test_a_step_for_each_team(target, forced_splits):
+    Dense(target, [(1, 70), (1, 128)], Model(heads=5)).check()
+
+
 def test_least_workspace(target, forced_splits):
     case = Dense(target, [(1, 300)])
     case.check(case.schedule(case.make_plan("minimum")))
@@ -201,11 +205,12 @@ def test_zeros_fail_the_comparison():
         (16, [(1, 17000)]),
         (128, [(1, 9000)]),
         (16, [(1, 700)] * 50),
+        (128, [(1, 600)] * 67),
         (128, [(2, 50 + 37 * i) for i in range(24)]),
         (16, [(1, i % 5) for i in range(2500)]),
         (32, [(300, 500), (1, 3000)]),
     ],
-    ids=["long", "long-128", "even", "verify", "many", "prefill"],
+    ids=["long", "long-128", "even", "overflow", "verify", "many", "prefill"],
 )
 def test_large_batches(target, heads, lengths):
     Dense(target, lengths, Model(heads=heads, page_size=16)).check()

@@ -51,7 +51,7 @@ def test_this_file_on_a_large_simulated_gpu(target):
 def divide(large, monkeypatch):
     """Gives each team's pieces, as their steps, for requests of 16 heads."""
 
-    def pieces_of(lengths, teams=SMS, size="preferred"):
+    def pieces_of(lengths, teams=SMS, size="preferred", tile_rows=TILE_ROWS):
         monkeypatch.setenv("PAGEWARP_TUNE", f"mla.teams={teams}")
         query_indptr = list(accumulate((queries for queries, _ in lengths), initial=0))
         spec = {"heads": 16, "dtype": "bfloat16", "page_size": 1 << 24, "device": large.device}
@@ -63,13 +63,13 @@ def divide(large, monkeypatch):
         plan.schedule(put(large, int32(query_indptr)), put(large, table))
         assert plan.take_status() == Status.OK
         words = large.get(workspace)[BOUNDARIES_OFFSET:].view(torch.int32)[: 2 * (teams + 1)]
-        return stretches(words.view(-1, 2).tolist(), group_steps(lengths))
+        return stretches(words.view(-1, 2).tolist(), group_steps(lengths, tile_rows))
 
     return pieces_of
 
 
-def group_steps(lengths):
-    tokens = TILE_ROWS // 16
+def group_steps(lengths, tile_rows=TILE_ROWS):
+    tokens = tile_rows // 16
     return [
         max(-(-(keys - max(queries - end, 0)) // STEP_KEYS), 1)
         for queries, keys in lengths
@@ -111,11 +111,16 @@ def test_one_request_too_many_is_split(divide):
 
 
 def test_only_what_overflows_the_waves_is_split(divide):
-    assert divide([(1, 1024)] * 133, teams=66) == [[16, 16, 2]] * 8 + [[16, 16]] * 58
+    assert divide([(1, 1024)] * 133, teams=66) == [[16, 16, 1]] * 16 + [[16, 16]] * 50
 
 
-def test_a_short_request_takes_few_teams(divide):
-    assert divide([(1, 4096)]) == [[2]] * 32 + [[]] * 100
+@pytest.mark.kernel_sets("hopper")
+def test_groups_that_share_more_keys_than_l2_holds_stay_in_step(divide):
+    assert busy(divide([(9, 2048)] * 32, tile_rows=64)) == [[32]] * 96
+
+
+def test_a_short_request_takes_a_team_for_each_step(divide):
+    assert divide([(1, 4096)]) == [[1]] * 64 + [[]] * 68
 
 
 def test_the_longest_request_is_shared_evenly(divide):

@@ -42,7 +42,7 @@ def test_scales_that_are_not_powers_of_two(target):
 
 @pytest.mark.parametrize(
     ("tokens", "width", "heads"),
-    [(1, 520, 16), (2, 300, 16), (3, 300, 5), (5, 256, 16), (1, 260, 72)],
+    [(1, 520, 16), (2, 300, 16), (3, 300, 5), (5, 256, 16), (1, 260, 72), (2, 100, 5)],
 )
 def test_splits(target, tokens, width, heads, forced_splits):
     case = Sparse(target, tokens, width, Model(heads=heads))

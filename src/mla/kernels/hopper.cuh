@@ -10,6 +10,7 @@
 #pragma once
 
 #include "device/ptx/mbarrier.cuh"
+#include "device/ptx/memory.cuh"
 #include "device/ptx/thread.cuh"
 #include "device/ptx/tma.cuh"
 #include "device/warp.cuh"
@@ -20,16 +21,26 @@
 
 namespace pagewarp::mla {
 
-PW_KERNEL(mla_hopper, (kScoreWarps + kValueWarps) * 32, 1, HopperArgs) {
+/// Brings the arguments into the constant cache together. The first task would wait for each line
+/// in turn. The store only keeps the loads alive, and final factors later replace it.
+PW_INLINE void touch_arguments(const RunArgs& args) {
+  const auto* bytes = reinterpret_cast<const u8*>(&args);
+  u32 sum = 0;
+  PW_UNROLL
+  for (u32 i = 0; i < sizeof(RunArgs); i += 32) sum += bytes[i];
+  ptx::store_shared(Stage::final_factors(), sum);
+}
+
+PW_KERNEL(mla_hopper, kBlockThreads, 1, HopperArgs) {
   if (ptx::thread_index() == 0) {
     Stage::initialize();
-    block_loads().initialize();
     if (args.has_maps) {
       ptx::prefetch_tensor_map(args.latent_map);
       ptx::prefetch_tensor_map(args.rope_map);
     }
     ptx::fence_mbarrier_init();
   }
+  if (ptx::thread_index() == kScoreWarps * 32) touch_arguments(args.run);
   ptx::sync_block();
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
@@ -40,7 +51,7 @@ PW_KERNEL(mla_hopper, (kScoreWarps + kValueWarps) * 32, 1, HopperArgs) {
     run_score_warps(args.run);
   } else {
     ptx::shrink_registers<160>();
-    run_value_warps(args, warpgroup - 1);
+    ValueWarp(args, warpgroup - 1).run();
   }
 }
 

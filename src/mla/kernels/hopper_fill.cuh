@@ -20,7 +20,7 @@
 
 namespace pagewarp::mla {
 
-/// The page ids or slots of a thread's two rows.
+/// The page ids or slots of a thread's two rows, or -1 for a row past the keys.
 using Entries = Vector<int, 2>;
 
 /// Where a thread's part of a row comes from.
@@ -54,28 +54,33 @@ class Filler {
     PW_UNROLL
     for (int i = 0; i < 2; ++i) {
       entries.at[i] =
-          row(i) < load.keys() ? load_entry(cache(), load.pages, load.first_key + row(i)) : -1;
+          row(i) < load.keys_left() ? load_entry(cache(), load.pages, load.first_key + row(i)) : -1;
     }
     return entries;
+  }
+
+  [[nodiscard]] PW_INLINE bool takes_boxes(const Load& load, LoadKind kind) const {
+    return !kWidens && !kConfig.sparse && kind.is(LoadKind::kKeys) && args_.has_maps &&
+           load.keys_left() >= kStepKeys;
   }
 
   /// Does all the arithmetic of a load's copies. The stage's keys must have been scored.
   PW_INLINE void locate(Stage stage, const Load& load, LoadKind kind, Entries entries,
                         Sources& sources) const {
     if (kind.is(LoadKind::kQueries)) {
-      locate_queries(block_loads().task_of(kind), sources);
-    } else {
+      locate_queries(block_tasks()[load.task], sources);
+    } else if (kind.is(LoadKind::kKeys)) {
       locate_keys(stage, load, entries, sources);
     }
   }
 
   /// Starts a load by TMA. A page outside the cache is outside the maps too, and reads as zeros.
-  PW_INLINE void start_boxes(Stage stage, LoadKind kind, int first_key, int page) const {
+  PW_INLINE void start_boxes(Stage stage, const Load& load, int page) const {
     ptx::mbarrier_arrive_after_copies(stage.full());
     if (leads(kValueWarps - 1)) {
-      const int slot = place_of_key(args_.run, first_key, true, page).slot;
-      const u64 policy = block_loads().task_of(kind).reads_alone != 0 ? ptx::streaming_policy()
-                                                                      : ptx::normal_policy();
+      const int slot = place_of_key(args_.run, load.first_key, true, page).slot;
+      const u64 policy = block_tasks()[load.task].reads_alone != 0 ? ptx::streaming_policy()
+                                                                   : ptx::normal_policy();
       ptx::mbarrier_arrive_expecting(stage.full(), StageTile::kBytes);
       ptx::tma_load(stage.tile().base, args_.latent_map, 0, slot, 0, page, stage.full(), policy);
       ptx::tma_load(stage.last_panel().base, args_.rope_map, 0, slot, 0, page, stage.full(),
@@ -138,36 +143,39 @@ class Filler {
     }
   }
 
-  template <class RowIn>
-  [[nodiscard]] PW_INLINE RowSource source_of(KeyPlace place, RowIn row_in) const {
+  /// `offset_in` gives the row's offset in a part of the cache.
+  template <class OffsetIn>
+  [[nodiscard]] PW_INLINE RowSource source_of(bool exists, OffsetIn offset_in) const {
     constexpr int kRopeBytes = 8 * element_bytes(kConfig.rope_type);
+    const auto row_in = [&](const CacheRows& rows) { return rows.data + offset_in(rows); };
     return {.latent = ptx::settled(row_in(cache().latent) + (kWidens ? 0 : column() * 16)),
             .rope = ptx::settled(row_in(cache().rope) + (column() * kRopeBytes)),
             .scales = row_in(cache().scales),
-            .exists = place.exists};
+            .exists = exists};
   }
 
   PW_INLINE void locate_keys(Stage stage, const Load& load, Entries entries,
                              Sources& sources) const {
-    KeyPlace places[2];
-    PW_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      places[i] =
-          place_of_key(args_.run, load.first_key + row(i), row(i) < load.keys(), entries.at[i]);
+    const RunArgs& run = args_.run;
+    const auto live = [&](int i) { return kConfig.sparse || row(i) < load.keys_left(); };
+    if (is_bad_entry(run, live(0), entries.at[0]) || is_bad_entry(run, live(1), entries.at[1])) {
+      report(run, attn::kBadPageId);
     }
     // Wide products are slow while the tensor cores run, and this way needs one for each row.
-    if (kConfig.sparse && args_.row_stride != 0) {
+    if (args_.row_stride != 0) {
       PW_UNROLL
       for (int i = 0; i < 2; ++i) {
-        const u64 offset = u64{static_cast<u32>(entries.at[i])} * args_.row_stride;
+        const u32 slot = slot_of_key(cache(), load.first_key + row(i), entries.at[i]);
+        const u64 offset = u64{slot} * args_.row_stride;
         sources[i] =
-            source_of(places[i], [&](const CacheRows& rows) { return rows.data + offset; });
+            source_of(is_in_cache(run, entries.at[i]), [&](const CacheRows&) { return offset; });
       }
     } else {
       PW_UNROLL
       for (int i = 0; i < 2; ++i) {
-        sources[i] = source_of(places[i], [&](const CacheRows& rows) {
-          return rows.row(places[i].page, places[i].slot);
+        const KeyPlace place = place_of_entry(run, load.first_key + row(i), entries.at[i]);
+        sources[i] = source_of(place.exists, [&](const CacheRows& rows) {
+          return rows.offset(place.page, place.slot);
         });
       }
     }

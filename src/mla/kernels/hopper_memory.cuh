@@ -7,7 +7,7 @@
 #include "device/tile.cuh"
 #include "device/types.h"
 #include "device/warp.cuh"
-#include "mla/kernels/hopper_loads.cuh"
+#include "mla/kernels/hopper_tasks.cuh"
 #include "mla/kernels/problem.h"
 #include "mla/kernels/work.h"
 
@@ -22,10 +22,19 @@ static_assert(kConfig.tile_rows == kTileRows && kStepKeys == kTileRows);
 
 constexpr int kScoreBarrier = 1;
 constexpr int kValueBarrier = 2;
+/// Takes the place of that one in a task's last step. The score warps arrive with final factors.
+constexpr int kFinishBarrier = 3;
+constexpr int kBlockThreads = (kScoreWarps + kValueWarps) * 32;
 
 using StageTile = Tile<kTileRows, (kLatentDim + kRopeDim) * 2>;
 using Panel = Tile<kTileRows, 128>;
 constexpr int kRopeChunk = kLatentDim / 8;
+
+/// For descriptors, which have no room for the block's rank in its cluster.
+template <class Rows>
+PW_INLINE Rows without_rank(Rows rows) {
+  return {rows.base & 0xFFFFFFU};
+}
 
 /// One wgmma operand of 64 rows and 32 bytes, under the 32-byte swizzle.
 struct Strip {
@@ -53,11 +62,11 @@ constexpr int kStageWordBytes = 40;
 constexpr int kQueryRope = kStages * StageTile::kBytes;
 constexpr int kQueryTail = kQueryRope + Panel::kBytes;
 constexpr int kFactors = kQueryTail + Strip::kBytes;
-constexpr int kLoadRecords = kFactors + (2 * kFactorBytes);
-constexpr int kStageWords = kLoadRecords + Loads::kBytes;
+constexpr int kTaskRecords = kFactors + (2 * kFactorBytes);
+constexpr int kStageWords = kTaskRecords + Tasks::kBytes;
 static_assert(kStageWords + (kStages * kStageWordBytes) <= 227 * 1024);
 
-PW_INLINE Loads block_loads() { return Loads(ptx::shared_base() + kLoadRecords); }
+PW_INLINE Tasks block_tasks() { return Tasks(ptx::shared_base() + kTaskRecords); }
 
 /// Load number n goes into stage n % kStages.
 class Stage {

@@ -38,18 +38,22 @@ class NarrowRow {
   }
 
   PW_INLINE void widen_in_place(float common_scale) const {
-    const u32 first = ptx::load_shared<u32>(scales_address() ^ 64) + (own_ / 2);
+    const u32 first = ptx::load_shared<u32>(scales_address() ^ 64) + own_;
     Vector<float, 4> scales{{1, 1, 1, 1}};
     if constexpr (kConfig.group_scales)
       scales = ptx::load_shared<Vector<float, 4>>(scales_address());
-    const ptx::SharedAddress from[2] = {address_of_byte(first), address_of_byte(first + 64)};
-    const Halves bytes = load_halves(from, 0);
+    const ptx::SharedAddress from =
+        line_ + ((kFirstPanel + (first / 128)) * Panel::kBytes) + (first % 128);
+    const Bytes bytes = ptx::load_shared<Bytes>(from);
     PW_UNROLL
     for (float& scale : scales.at) scale *= common_scale;
     if (kConfig.type == Element::kBF16 && !ptx::any_lane(!are_short_scales(scales))) {
-      widen_groups(from, bytes, scales, [](auto... both) { return widen_short(both...); });
+      widen_groups(from, bytes, scales, [](auto... all) { return widen_short(all...); });
     } else {
-      widen_groups(from, bytes, scales, [](auto... both) { return widen<kConfig.type>(both...); });
+      widen_groups(from, bytes, scales, [](const Bytes& both, bool upper, float scale) {
+        return widen<kConfig.type>(
+            {{upper ? both.at[2] : both.at[0], upper ? both.at[3] : both.at[1]}}, scale);
+      });
     }
   }
 
@@ -57,35 +61,28 @@ class NarrowRow {
   static constexpr int kGroups = kLatentDim / kScaleGroup;
   static constexpr int kFirstPanel = 3;
 
-  /// The bytes of a group that become this lane's chunks in two panels.
-  struct Halves {
-    Vector<u32, 2> at[2];
-  };
+  /// The bytes of a group that become this lane's two chunks. A row's lanes meet every bank once.
+  using Bytes = Vector<u32, 4>;
 
   [[nodiscard]] PW_INLINE ptx::SharedAddress scales_address() const { return line_ + swizzle_; }
 
-  [[nodiscard]] PW_INLINE ptx::SharedAddress address_of_byte(u32 byte) const {
-    return line_ + ((kFirstPanel + (byte / 128)) * Panel::kBytes) + (byte % 128);
-  }
-
-  static PW_INLINE Halves load_halves(const ptx::SharedAddress (&from)[2], int group) {
-    return {{ptx::load_shared<Vector<u32, 2>>(from[0] + (group * Panel::kBytes)),
-             ptx::load_shared<Vector<u32, 2>>(from[1] + (group * Panel::kBytes))}};
-  }
-
+  /// Lanes 4 to 7 write the group's second panel. They take their chunks in the other order, which
+  /// keeps them off the banks of lanes 0 to 3.
   template <class Widen>
-  PW_INLINE void widen_groups(const ptx::SharedAddress (&from)[2], Halves next,
-                              const Vector<float, 4>& scales, Widen widen) const {
-    const ptx::SharedAddress to = line_ + (own_ ^ swizzle_);
+  PW_INLINE void widen_groups(ptx::SharedAddress from, Bytes next, const Vector<float, 4>& scales,
+                              Widen widen) const {
+    const u32 panel = own_ / 64;
+    const ptx::SharedAddress to =
+        line_ + (panel * Panel::kBytes) + ((((2 * own_) % 128) + (16 * panel)) ^ swizzle_);
     PW_UNROLL
     for (int group = 0; group < kGroups; ++group) {
-      const Halves bytes = next;
-      if (group + 1 < kGroups) next = load_halves(from, group + 1);
+      const Bytes bytes = next;
+      if (group + 1 < kGroups) next = ptx::load_shared<Bytes>(from + ((group + 1) * Panel::kBytes));
       ptx::sync_warp();
       PW_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        ptx::store_shared(to + (((2 * group) + half) * Panel::kBytes),
-                          widen(bytes.at[half], scales.at[group]));
+      for (u32 i = 0; i < 2; ++i) {
+        ptx::store_shared((to ^ (16 * i)) + (2 * group * Panel::kBytes),
+                          widen(bytes, panel != i, scales.at[group]));
       }
     }
   }

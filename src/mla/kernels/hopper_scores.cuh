@@ -9,8 +9,8 @@
 #include "device/softmax.cuh"
 #include "device/types.h"
 #include "device/warp.cuh"
-#include "mla/kernels/hopper_loads.cuh"
 #include "mla/kernels/hopper_memory.cuh"
+#include "mla/kernels/hopper_tasks.cuh"
 #include "mla/kernels/problem.h"
 #include "mla/kernels/task.cuh"
 #include "mla/kernels/work.h"
@@ -27,22 +27,25 @@ using QueryOperands = u32[kHeldSteps][4];
 
 /// Where this lane points for the first A operand of its warp's rows.
 template <class Rows>
-PW_INLINE ptx::SharedAddress operand_address(Rows panel) {
-  return panel.chunk(((ptx::thread_index() & 96) >> 1) + (lane_index() & 15), lane_index() >> 4);
+PW_INLINE ptx::SharedAddress operand_address(Rows panel, int thread) {
+  return panel.chunk(((thread & 96) >> 1) + (thread & 15), (thread >> 4) & 1);
 }
 
 /// Moves the queries out of their stage.
 PW_INLINE void take_queries(Stage stage, QueryOperands& queries) {
-  const ptx::SharedAddress from = operand_address(stage.tile());
+  // The shuffle keeps these addresses from being held in registers between tasks.
+  const int thread = ptx::shuffle_xor(ptx::thread_index(), 0);
+  const ptx::SharedAddress from = operand_address(stage.tile(), thread);
   PW_UNROLL
   for (int step = 0; step < kRopeDim / 16; ++step) {
     u32 operand[4];
     ptx::load_matrices(operand, StageTile::moved(from, 0, kRopeChunk + (2 * step)));
-    ptx::store_matrices(Panel::moved(operand_address(Stage::query_rope()), 0, 2 * step), operand);
+    ptx::store_matrices(Panel::moved(operand_address(Stage::query_rope(), thread), 0, 2 * step),
+                        operand);
   }
   u32 tail[4];
   ptx::load_matrices(tail, StageTile::moved(from, 0, 2 * kHeldSteps));
-  ptx::store_matrices(operand_address(Stage::query_tail()), tail);
+  ptx::store_matrices(operand_address(Stage::query_tail(), thread), tail);
   PW_UNROLL
   for (int step = 0; step < kHeldSteps; ++step) {
     ptx::load_matrices(queries[step], StageTile::moved(from, 0, 2 * step));
@@ -57,14 +60,14 @@ constexpr int kLateSteps = 3;
 constexpr bool kHoldsBack = !kWidens;
 
 PW_INLINE void start_scores(Stage stage, const QueryOperands& queries, Softmax::Scores& scores) {
-  const StageTile keys = stage.tile();
+  const StageTile keys = without_rank(stage.tile());
   ptx::wgmma_fence();
   PW_UNROLL
   for (int step = 0; step < kRopeDim / 16; ++step) {
-    ptx::wgmma<kConfig.type, false>(scores, Stage::query_rope().descriptor(step),
+    ptx::wgmma<kConfig.type, false>(scores, without_rank(Stage::query_rope()).descriptor(step),
                                     keys.descriptor(kLatentSteps + step), step > 0);
   }
-  ptx::wgmma<kConfig.type, false>(scores, Stage::query_tail().descriptor(),
+  ptx::wgmma<kConfig.type, false>(scores, without_rank(Stage::query_tail()).descriptor(),
                                   keys.descriptor(kHeldSteps), true);
   PW_UNROLL
   for (int step = 0; step < kHeldSteps; ++step) {
@@ -74,24 +77,25 @@ PW_INLINE void start_scores(Stage stage, const QueryOperands& queries, Softmax::
   ptx::wgmma_commit();
 }
 
-PW_INLINE void hide_keys(const Problem& problem, Stage stage, int number, bool may_hide,
+PW_INLINE void hide_keys(const Problem& problem, Stage stage, int number, int step, bool may_hide,
                          Softmax::Scores& scores) {
   if constexpr (kConfig.sparse) {
     const auto bits = ptx::load_shared<Vector<u32, 2>>(stage.key_bits());
     if ((bits.at[0] & bits.at[1]) == ~0U) return;
+    u32 mine[2] = {bits.at[0] >> (2 * lane_in_quad()), bits.at[1] >> (2 * lane_in_quad())};
+    ptx::pin_registers(mine);  // Or else the masks are shifted, and each takes a register.
     PW_UNROLL
     for (int i = 0; i < kScoreCount; ++i) {
-      const u32 mine = bits.at[column_of(i) / 32] >> (2 * lane_in_quad());
-      if ((mine & (1U << (column_of(i) % 32))) == 0) scores[i] = minus_infinity();
+      const int column = column_of(i);
+      if ((mine[column / 32] & (1U << (column % 32))) == 0) scores[i] = minus_infinity();
     }
   } else {
     if (!may_hide) return;
-    const Load load = block_loads()[number];
-    const Task task = block_loads().task_of(load.kind());
+    const Task task = block_tasks()[number];
     PW_UNROLL
     for (int half = 0; half < 2; ++half) {
       const int visible = task.limit_of(problem, fragment_row(ptx::thread_index(), half)) -
-                          load.first_key - (2 * lane_in_quad());
+                          (step * kStepKeys) - (2 * lane_in_quad());
       PW_UNROLL
       for (int i = 0; i < kScoreCount; ++i) {
         if (half_of(i) == half && column_of(i) >= visible) scores[i] = minus_infinity();
@@ -108,8 +112,9 @@ PW_INLINE void weigh(Stage previous, Stage stage, bool is_first, Softmax& softma
   ptx::sync_named(kScoreBarrier, kScoreWarps * 32);  // Every warp has read the rotary channels.
   PW_UNROLL
   for (int step = 0; step < kStepKeys / 16; ++step) {
-    ptx::store_matrices(Panel::moved(operand_address(stage.last_panel()), 0, 2 * step),
-                        weights[step]);
+    ptx::store_matrices(
+        Panel::moved(operand_address(stage.last_panel(), ptx::thread_index()), 0, 2 * step),
+        weights[step]);
   }
   const bool rescales = rescale.needed && !is_first;
   if (lane_index() == 0) ptx::store_shared(stage.rescale_flag(), static_cast<u8>(rescales));
@@ -142,52 +147,52 @@ PW_INLINE void fence_stages() {
 }
 
 PW_INLINE void run_score_warps(const RunArgs& args) {
-  const Loads loads = block_loads();
+  const Tasks tasks = block_tasks();
   const float scale = ptx::shuffle(score_scale(args.problem), 0);
   Stage stage = Stage::of_load(0);
   PW_NO_UNROLL
   for (int number = 0;; ++number, stage = stage.next()) {
     stage.wait_until_full();
-    const LoadKind kind{ptx::shuffle(loads[number].kind().bits, 0)};
-    if (kind.is(LoadKind::kEnd)) return;
-    const Task task = loads.task_of(kind);
-    const int first = number + 1;
-    const int last = number + ptx::shuffle(task.end_step - task.first_step, 0);
-    const int first_masked =
-        first + ptx::shuffle((greater(task.first_limit, 0) / kStepKeys) - task.first_step, 0);
+    const Task task = tasks[number];
+    const int first = ptx::shuffle(task.first_step, 0);
+    const int end = ptx::shuffle(task.end_step, 0);
+    if (end == 0) return;
+    const int first_masked = ptx::shuffle(greater(task.first_limit, 0) / kStepKeys, 0);
     QueryOperands queries;
     take_queries(stage, queries);
+    stage.hand_over();
 
     Softmax softmax;
     Stage previous = stage;
+    int step = first;
     PW_NO_UNROLL
     do {
       previous = stage;
       stage = stage.next();
-      ++number;
       if constexpr (!kHoldsBack) {
         fence_stages();
-        previous.hand_over();
+        if (step > first) previous.hand_over();
       }
       stage.wait_until_full();
-      if constexpr (!kWidens) fence_stages();
+      if constexpr (kHoldsBack) fence_stages();
       Softmax::Scores scores;
       start_scores(stage, queries, scores);
       if constexpr (kHoldsBack) {
         // Held back until now, the previous step's value products run under this step's softmax.
         ptx::wgmma_wait<1>();
-        previous.hand_over();
+        if (step > first) previous.hand_over();
       }
       ptx::wgmma_wait<0>();
       ptx::pin_registers(scores);
-      hide_keys(args.problem, stage, number, number >= first_masked, scores);
-      weigh(previous, stage, number == first, softmax, scores, scale);
-    } while (number < last);
+      hide_keys(args.problem, stage, number, step, step >= first_masked, scores);
+      weigh(previous, stage, step == first, softmax, scores, scale);
+    } while (++step < end);
 
-    previous.wait_until_used();
-    finish_rows(args, loads.task_of(kind), softmax, scale);
     fence_stages();
     stage.hand_over();
+    previous.wait_until_used();
+    finish_rows(args, tasks[number], softmax, scale);
+    ptx::arrive_named(kFinishBarrier, kBlockThreads);
   }
 }
 

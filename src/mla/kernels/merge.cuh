@@ -1,7 +1,7 @@
 // Merges the pieces of split groups.
 //
-// Each boundary has a few blocks, which end at once if it splits nothing. A group of n pieces has
-// n - 1 boundaries, and their warps share its rows, so all blocks read about the same amount.
+// Each team has a few blocks, which work on the first split group of which it has a piece, or else
+// end at once. The warps of a group's blocks share its rows, so all read about the same amount.
 // A span is 8 columns from each half of a row. The more pieces there are, the more lanes share a
 // span, so that all loads are in flight together. The order of the sums depends only on the number
 // of pieces.
@@ -25,17 +25,20 @@ constexpr int kRowSpans = kLatentDim / kSpanColumns;
 constexpr int kPiecesInFlight = 4;
 constexpr int kHalfRowBytes = Partials::kRowBytes / 2;
 
-/// The group that boundary `team` splits. It has no pieces if there is nothing to merge.
+/// The group that this team's blocks merge. It has no pieces if there is nothing to merge.
 PW_INLINE Split load_split(const MergeArgs& args, int team) {
   const RunArgs& run = args.run;
   if constexpr (kConfig.sparse) {
     const Uniform& uniform = run.uniform;
-    const Boundary boundary = uniform.boundary(team);
-    if (boundary.step == 0) return {};
-    const int first_step = (boundary.group - uniform.dealt_groups) * uniform.group_steps.value;
-    return Split::of(load_group(run, boundary.group), run.problem.heads.value,
-                     run.team_size.value * kConfig.tile_rows, first_step / uniform.team_steps,
-                     (first_step + uniform.group_steps.value - 1) / uniform.team_steps);
+    const Boundary begin = uniform.boundary(team);
+    const Boundary cut = begin.step > 0 ? begin : uniform.boundary(team + 1);
+    if (cut.step == 0) return {};
+    const int first_step = (cut.group - uniform.dealt_groups) * uniform.group_steps.value;
+    const int first_team = first_step / uniform.team_steps;
+    return Split::of(load_group(run, cut.group), run.problem.heads.value,
+                     run.team_size.value * kConfig.tile_rows, first_team,
+                     (first_step + uniform.group_steps.value - 1) / uniform.team_steps,
+                     uniform.boundary(first_team).step == 0);
   }
   const u32 tag = ptx::load_global(&run.listed.header->schedule_tag);
   Split split = ptx::load_global(args.splits + team);
@@ -151,7 +154,7 @@ PW_KERNEL(mla_merge, kMergeThreads, 2, MergeArgs) {
   // The attention kernel has waited before it let this one start, so its inputs can be read.
   ptx::let_next_kernel_start();
   const RunArgs& run = args.run;
-  const int team = 1 + run.team_size.quotient(ptx::block_index() / kMergeBlocksPerTile);
+  const int team = run.team_size.quotient(ptx::block_index() / kMergeBlocksPerTile);
   const Split split = load_split(args, team);
   if (split.pieces == 0 && ptx::block_index() > 0) return;
   ptx::wait_for_previous_kernel();
@@ -164,8 +167,8 @@ PW_KERNEL(mla_merge, kMergeThreads, 2, MergeArgs) {
 
   // Neighbouring turns go to different blocks, which keeps all of them busy when there are few.
   const int team_blocks = run.team_size.value * kMergeBlocksPerTile;
-  const int blocks = (split.pieces - 1) * team_blocks;
-  const int block = ptx::block_index() - (split.first_team * team_blocks);
+  const int blocks = (split.first_team + split.pieces - split.first_merger) * team_blocks;
+  const int block = ptx::block_index() - (split.first_merger * team_blocks);
   for (int turn = block + (warp_index() * blocks); turn * warp_spans < split.rows * kRowSpans;
        turn += blocks * (kMergeThreads / 32)) {
     const int span = (turn * warp_spans) + (lane_index() & (warp_spans - 1));

@@ -29,8 +29,11 @@ struct CacheRows {
   i64 page_stride;
   i64 slot_stride;
 
+  [[nodiscard]] constexpr i64 offset(int page, int slot) const {
+    return (static_cast<u32>(page) * page_stride) + (static_cast<u32>(slot) * slot_stride);
+  }
   [[nodiscard]] constexpr const u8* row(int page, int slot) const {
-    return data + (static_cast<u32>(page) * page_stride) + (static_cast<u32>(slot) * slot_stride);
+    return data + offset(page, slot);
   }
 };
 

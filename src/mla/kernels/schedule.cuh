@@ -4,6 +4,7 @@
 // the nearest edge of a group, even shares for all teams, and even shares for a whole number of
 // teams to a group. With the last, groups of equal length leave each team one piece. If there are
 // more groups than teams, it also tries whole waves, and shares of only the groups that are left.
+// If there are no more steps than teams, it tries a step for each.
 #pragma once
 
 #include "attention/kernels/work.h"
@@ -33,7 +34,8 @@ class Divider {
       : args_(args), groups_(groups), scan_(scan), reached_{scratch} {}
 
   PW_INLINE Boundary best_boundary() {
-    Division best = divide({}, args_.teams, false);
+    const Boundary whole = even_share({}, args_.teams, false);
+    Division best{whole, cost_of({}, whole)};
     // No division beats an even share, so most large batches need no other try.
     const bool may_gain = (best.cost - args_.split_cost.least) * args_.teams > groups_.cost;
     if (!args_.may_split || !may_gain) return best.boundary;
@@ -47,15 +49,19 @@ class Divider {
     const int team = ptx::thread_index();
     boundaries_.set(team, own);
     ptx::sync_block();
-    if (own.step == 0) return {};
-    const Group group = ptx::load_global(args_.lists.groups + own.group);
-    const int first_team = last_where(0, team, [&](int i) {
+    // A stretch that starts between two groups may still end inside one.
+    const int cutter = own.step > 0 || team >= args_.teams ? team : team + 1;
+    const Boundary cut = boundaries_[cutter];
+    if (cut.step == 0) return {};
+    const Group group = ptx::load_global(args_.lists.groups + cut.group);
+    const int first_team = last_where(0, cutter, [&](int i) {
       const Boundary boundary = boundaries_[i];
-      return boundary.group < own.group || boundary.step == 0;
+      return boundary.group < cut.group || boundary.step == 0;
     });
     const int last_team =
-        last_where(team, args_.teams, [&](int i) { return boundaries_[i].group == own.group; });
-    return Split::of(group, args_.heads.value, args_.group_rows.value, first_team, last_team);
+        last_where(cutter, args_.teams, [&](int i) { return boundaries_[i].group == cut.group; });
+    return Split::of(group, args_.heads.value, args_.group_rows.value, first_team, last_team,
+                     boundaries_[first_team].step == 0);
   }
 
  private:
@@ -76,32 +82,59 @@ class Divider {
 
   PW_INLINE void try_splits(const Waves& waves, Division& best) {
     const int groups = groups_.count - waves.groups;
-    const int teams = static_cast<int>(
-        lesser<i64>(groups_.steps_from(waves.groups) / kLeastPieceSteps, args_.teams));
-    if (teams < 2) return;
-    const auto consider = [&](int used_teams) {
-      Division division = divide(waves, used_teams, true);
-      division.cost += args_.split_cost.of(groups, used_teams, args_.teams);
-      if (division.cost < best.cost) best = division;
+    const i64 steps = groups_.steps_from(waves.groups);
+    const auto consider = [&](int teams, Boundary own) {
+      const i64 cost = cost_of(waves, own) + args_.split_cost.of(groups, teams, args_.teams) +
+                       (teams % groups == 0 ? 0 : reread_cost(steps, teams));
+      if (cost < best.cost) best = {own, cost};
     };
+    if (steps > groups && steps <= args_.teams) {
+      consider(static_cast<int>(steps), single_step(waves));
+    }
+    const int teams = static_cast<int>(lesser<i64>(steps / kLeastPieceSteps, args_.teams));
+    if (teams < 2) return;
     const int aligned_teams = teams - (teams % groups);
-    if (aligned_teams > groups && aligned_teams < teams) consider(aligned_teams);
-    consider(teams);
+    if (aligned_teams > groups && aligned_teams < teams) {
+      consider(aligned_teams, even_share(waves, aligned_teams, true));
+    }
+    consider(teams, even_share(waves, teams, true));
   }
 
-  /// Even shares of what the waves leave, for the first `teams`. If `splits`, each has at least
-  /// kLeastPieceSteps.
-  PW_INLINE Division divide(const Waves& waves, int teams, bool splits) {
+  /// The groups of a request find each other's keys in L2 only while they keep in step. Shares that
+  /// are not aligned read them from memory again, unless L2 holds them all.
+  [[nodiscard]] PW_INLINE i64 reread_cost(i64 steps, int teams) const {
+    const bool mostly_shared = 3 * groups_.distinct_steps <= 2 * groups_.steps_from(0);
+    if (!mostly_shared || groups_.distinct_steps <= kCachedSteps || teams <= args_.streaming_teams)
+      return 0;
+    return (steps * kStepCost / args_.streaming_teams) - (steps * kStepCost / teams);
+  }
+
+  /// The time of the busiest team.
+  PW_INLINE i64 cost_of(const Waves& waves, Boundary own) {
     const int team = ptx::thread_index();
-    const i64 dealt = groups_.start(waves.groups);
-    const Boundary own =
-        team < teams ? boundary_near(dealt + ((groups_.cost - dealt) * team / teams), splits)
-                     : Boundary{groups_.count, 0};
     const i64 reached = groups_.start(own.group) + (i64{own.step} * kStepCost);
     reached_.set(team, reached + (own.step > 0 ? kPieceCost : 0));
     ptx::sync_block();
-    const i64 share = team < teams ? reached_[team + 1] - reached : 0;
-    return {own, scan_.max(waves.own_cost + share).total};
+    const i64 share = team < args_.teams ? reached_[team + 1] - reached : 0;
+    return scan_.max(waves.own_cost + share).total;
+  }
+
+  /// Gives the first teams one step each of what the waves leave.
+  [[nodiscard]] PW_INLINE Boundary single_step(const Waves& waves) const {
+    const i64 step = groups_.steps_before(waves.groups) + ptx::thread_index();
+    const int group = last_where(waves.groups, groups_.count,
+                                 [&](int i) { return groups_.steps_before(i) <= step; });
+    return {group,
+            group == groups_.count ? 0 : static_cast<int>(step - groups_.steps_before(group))};
+  }
+
+  /// Of what the waves leave, for the first `teams`. If `splits`, each has at least
+  /// kLeastPieceSteps.
+  [[nodiscard]] PW_INLINE Boundary even_share(const Waves& waves, int teams, bool splits) const {
+    const int team = ptx::thread_index();
+    if (team >= teams) return {groups_.count, 0};
+    const i64 dealt = groups_.start(waves.groups);
+    return boundary_near(dealt + ((groups_.cost - dealt) * team / teams), splits);
   }
 
   /// Inside a group, positions that are two steps' cost apart never give the same step: a group

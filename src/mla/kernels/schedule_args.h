@@ -11,7 +11,8 @@ namespace pagewarp::mla {
 // Costs are times, in eighths of a step.
 constexpr int kStepCost = 8;
 constexpr int kPieceCost = 2 * kStepCost;  ///< Of starting and finishing a group, or a piece of it.
-constexpr int kLeastPieceSteps = 2;
+constexpr int kLeastPieceSteps = 2;        ///< Of even shares.
+constexpr int kCachedSteps = 400;          ///< Those whose keys L2 holds.
 
 /// What a run loses by writing and merging partial results.
 struct SplitCost {
@@ -32,24 +33,26 @@ constexpr int kMaxTeams = kScheduleThreads - 1;  ///< Each boundary has a thread
 constexpr int kMergeThreads = 512;
 constexpr int kMergeBlocksPerTile = 2;
 
-/// The group that a boundary splits. Its pieces belong to consecutive teams.
+/// The first split group of which a team has a piece. Its pieces belong to consecutive teams.
 struct alignas(16) Split {
-  int pieces;  ///< 0 if the boundary lies between two groups.
+  int pieces;  ///< 0 if the team has none.
   int first_team;
   int first_row;
   int rows;  ///< That exist.
   int query_start;
   int query_end;
+  int first_merger;  ///< The first team, unless that has a piece of an earlier group too.
 
   static constexpr Split of(const Group& group, int heads, int group_rows, int first_team,
-                            int last_team) {
+                            int last_team, bool starts_stretch) {
     const attn::Request& request = group.request;
     return {.pieces = last_team - first_team + 1,
             .first_team = first_team,
             .first_row = group.first_row,
             .rows = lesser((request.query_len * heads) - group.first_row, group_rows),
             .query_start = request.query_start,
-            .query_end = request.query_start + request.query_len};
+            .query_end = request.query_start + request.query_len,
+            .first_merger = first_team + (starts_stretch ? 0 : 1)};
   }
 };
 
@@ -70,6 +73,7 @@ struct ScheduleArgs {
   bool may_split;
   SplitCost split_cost;
   int teams;
+  int streaming_teams;
   Divisor heads;
   Divisor group_rows;
 };

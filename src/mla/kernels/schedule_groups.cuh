@@ -38,6 +38,7 @@ class GroupList {
 
   int count = 0;
   i64 cost = 0;
+  i64 distinct_steps = 0;  ///< Those of a request count once, however many groups it has.
 
   PW_INLINE GroupList(const ScheduleArgs& args, ScheduleScan& scan, ptx::SharedAddress scratch)
       : args_(args), scan_(scan), starts_{scratch} {
@@ -55,9 +56,13 @@ class GroupList {
     return group < kSharedStarts ? starts_[group] : ptx::load_global(args_.lists.starts + group);
   }
 
+  [[nodiscard]] PW_INLINE i64 steps_before(int group) const {
+    return (start(group) - (i64{group} * kPieceCost)) / kStepCost;
+  }
+
   /// The steps of this group and all later ones.
   [[nodiscard]] PW_INLINE i64 steps_from(int group) const {
-    return (cost - start(group) - (i64{count - group} * kPieceCost)) / kStepCost;
+    return steps_before(count) - steps_before(group);
   }
 
  private:
@@ -66,6 +71,7 @@ class GroupList {
     const int rows = own.query_len * args_.heads.value;
     const Prefix<int> groups =
         scan_.sum(args_.group_rows.quotient(rows + args_.group_rows.value - 1));
+    distinct_steps += scan_.sum(i64{rows > 0 ? ceil_div(own.kv_len, kStepKeys) : 0}).total;
     requests_.set(ptx::thread_index(), own);
     first_groups_.set(ptx::thread_index(), groups.before);
     ptx::sync_block();

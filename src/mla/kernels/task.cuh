@@ -91,7 +91,7 @@ struct RowPlace {
 struct alignas(16) Task {
   const int* pages;  ///< Or slots, in sparse MLA.
   int kv_len;        ///< Keys from here on are hidden from all rows, and may hold anything.
-  int rows;          ///< Of the tile that exist. If it is 0 there is nothing to do.
+  int rows;          ///< Of the tile that exist. If it is 0, so is `kv_len`.
 
   int first_token;  ///< The place of row 0, in `q`.
   int first_head;
@@ -124,7 +124,7 @@ struct alignas(16) Task {
     task.first_head = first_row - (token * problem.heads.value);
     task.first_limit = request.kv_len - (problem.causal ? request.query_len - 1 - token : 0);
     const int later_tokens = problem.heads.quotient(task.first_head + greater(task.rows, 1) - 1);
-    task.kv_len = clamp(task.first_limit + later_tokens, 0, request.kv_len);
+    task.kv_len = task.rows == 0 ? 0 : clamp(task.first_limit + later_tokens, 0, request.kv_len);
 
     const bool cut = index == stretch.end.group;
     const int steps = ceil_div(task.kv_len, kStepKeys);
@@ -167,15 +167,36 @@ PW_INLINE int load_entry(const Cache& cache, const int* pages, int key) {
   return ptx::load_global(pages + (kConfig.sparse ? key : cache.page_size.quotient(key)));
 }
 
-/// Bounds such an entry. A key that is not `live` has none.
-PW_INLINE KeyPlace place_of_key(const RunArgs& args, int key, bool live, int entry) {
-  const Cache& cache = args.problem.cache;
-  const int limit = kConfig.sparse ? args.problem.slots.limit : cache.pages;
-  const bool exists = live && static_cast<u32>(entry) < static_cast<u32>(limit);
-  if (live && !exists && !(kConfig.sparse && entry == -1)) report(args, attn::kBadPageId);
+PW_INLINE bool is_in_cache(const RunArgs& args, int entry) {
+  const int limit = kConfig.sparse ? args.problem.slots.limit : args.problem.cache.pages;
+  return static_cast<u32>(entry) < static_cast<u32>(limit);
+}
+
+/// A key that is not `live` has no entry.
+PW_INLINE bool is_bad_entry(const RunArgs& args, bool live, int entry) {
+  return live && !is_in_cache(args, entry) && !(kConfig.sparse && entry == -1);
+}
+
+PW_INLINE KeyPlace place_of_entry(const RunArgs& args, int key, int entry) {
+  const Divisor& page_size = args.problem.cache.page_size;
   const int position = kConfig.sparse ? entry : key;
-  const int quotient = cache.page_size.quotient(position);
-  return {kConfig.sparse ? quotient : entry, position - (quotient * cache.page_size.value), exists};
+  const int quotient = page_size.quotient(position);
+  return {kConfig.sparse ? quotient : entry, position - (quotient * page_size.value),
+          is_in_cache(args, entry)};
+}
+
+/// The same, for a key that may not be `live`. It reports a bad entry.
+PW_INLINE KeyPlace place_of_key(const RunArgs& args, int key, bool live, int entry) {
+  if (is_bad_entry(args, live, entry)) report(args, attn::kBadPageId);
+  KeyPlace place = place_of_entry(args, key, entry);
+  place.exists = place.exists && live;
+  return place;
+}
+
+/// The key's slot among all of a cache that has at most 2^32.
+PW_INLINE u32 slot_of_key(const Cache& cache, int key, int entry) {
+  if constexpr (kConfig.sparse) return entry;
+  return key + ((static_cast<u32>(entry) - cache.page_size.quotient(key)) * cache.page_size.value);
 }
 
 /// What turns a dot product into a score in base 2.
