@@ -2,9 +2,8 @@
 //
 // Each team has a few blocks, which work on the first split group of which it has a piece, or else
 // end at once. The warps of a group's blocks share its rows, so all read about the same amount.
-// A span is 8 columns from each half of a row. The more pieces there are, the more lanes share a
-// span, so that all loads are in flight together. The order of the sums depends only on the number
-// of pieces.
+// A span is 16 columns of a row. The more pieces there are, the more lanes share a span, so that
+// many loads are in flight together. The order of the sums depends only on the number of pieces.
 #pragma once
 
 #include "device/convert.cuh"
@@ -23,7 +22,9 @@ namespace pagewarp::mla {
 constexpr int kSpanColumns = 16;
 constexpr int kRowSpans = kLatentDim / kSpanColumns;
 constexpr int kPiecesInFlight = 4;
-constexpr int kHalfRowBytes = Partials::kRowBytes / 2;
+constexpr int kSpanBytes = 2 * kSpanColumns;
+/// Four lanes still read a whole line together. Scattering loads further costs more than it hides.
+constexpr int kMostShift = 3;
 
 /// The group that this team's blocks merge. It has no pieces if there is nothing to merge.
 PW_INLINE Split load_split(const MergeArgs& args, int team) {
@@ -52,10 +53,10 @@ struct StoredSpan {
   Vector<u32, 4> means[2]{};
 
   static PW_INLINE StoredSpan load(const Partials& partials, int partial_row, int span) {
-    const u8* from = partials.row(partial_row) + (16 * span);
+    const u8* from = partials.row(partial_row) + (kSpanBytes * span);
     return {ptx::load_global(partials.totals + partial_row),
             {ptx::load_global(reinterpret_cast<const Vector<u32, 4>*>(from)),
-             ptx::load_global(reinterpret_cast<const Vector<u32, 4>*>(from + kHalfRowBytes))}};
+             ptx::load_global(reinterpret_cast<const Vector<u32, 4>*>(from + 16))}};
   }
 };
 
@@ -142,10 +143,10 @@ PW_INLINE void write_span(const Problem& problem, const Split& split, int row, i
                        split.first_row + row - (token * problem.heads.value)};
   const float factor = finish_row(problem, place, merged.total, span == 0);
   merged.for_each_sum([factor](float& sum) { sum *= factor; });
-  u8* out = problem.out.row(place.token, place.head) + (16 * span);
+  u8* out = problem.out.row(place.token, place.head) + (kSpanBytes * span);
   PW_UNROLL
   for (int half = 0; half < 2; ++half) {
-    ptx::store_global(reinterpret_cast<Vector<u32, 4>*>(out + (half * kHalfRowBytes)),
+    ptx::store_global(reinterpret_cast<Vector<u32, 4>*>(out + (16 * half)),
                       from_floats<kConfig.type>(merged.sums[half]));
   }
 }
@@ -161,7 +162,7 @@ PW_KERNEL(mla_merge, kMergeThreads, 2, MergeArgs) {
   if (split.pieces == 0) return;
 
   int shift = 0;  // 2^shift lanes share a span.
-  while (shift < 5 && (kPiecesInFlight << shift) < split.pieces) ++shift;
+  while (shift < kMostShift && (kPiecesInFlight << shift) < split.pieces) ++shift;
   const int warp_spans = 32 >> shift;
   const int way = lane_index() >> (5 - shift);
 
