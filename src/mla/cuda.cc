@@ -20,24 +20,25 @@ MergeArgs arguments_for(Choice& choice, Arena arena, std::size_t workspace_bytes
                   .team_size = Divisor::of(choice.team_size)}};
 }
 
+/// Only the first `merged_teams` may leave partial results.
 void launch(CudaDevice& device, const Choice& choice, const Run& run, const MergeArgs& args,
-            bool merges, Stream stream) {
+            int merged_teams, Stream stream) {
   const KernelKey key = KernelKey::attend(choice, run.type, run.format);
-  const Kernel attend = kernel_for(device, key);
+  Kernel attend = kernel_for(device, key);
   // It is fetched even if this call splits nothing, so that no later size has to compile it.
   const Kernel merge =
       choice.may_split ? kernel_for(device, KernelKey::merge(choice, run.type)) : Kernel{};
   const int blocks = args.run.teams * choice.team_size;
   if (choice.limits.hopper_kernels) {
     const HopperArgs hopper = hopper_arguments(device, key.config, args.run);
+    // A cluster keeps two blocks that read the same keys near each other. On an H100 that speeds
+    // up TMA's loads, but not gathered ones.
+    if (hopper.has_maps && choice.team_size % 2 == 0) attend.cluster = 2;
     device.launch(attend, blocks, &hopper, stream);
   } else {
     device.launch(attend, blocks, &args.run, stream);
   }
-  if (merges) {
-    const int inner_boundaries = args.run.teams - 1;
-    device.launch(merge, inner_boundaries * choice.team_size * kMergeBlocksPerTile, &args, stream);
-  }
+  device.launch(merge, merged_teams * choice.team_size * kMergeBlocksPerTile, &args, stream);
 }
 
 class CudaBackend final : public Backend {
@@ -58,6 +59,7 @@ class CudaBackend final : public Backend {
                  .may_split = choice_.may_split,
                  .split_cost = choice_.split_cost,
                  .teams = choice_.teams,
+                 .streaming_teams = streaming_teams(choice_.limits),
                  .heads = Divisor::of(spec.heads),
                  .group_rows = Divisor::of(choice_.group_rows())};
   }
@@ -70,7 +72,7 @@ class CudaBackend final : public Backend {
 
   void run(const Run& run, Stream stream) override {
     args_.run.problem = run.problem;
-    launch(device_, choice_, run, args_, choice_.may_split, stream);
+    launch(device_, choice_, run, args_, choice_.may_split ? choice_.teams : 0, stream);
   }
 
   Status take_status(Stream stream) override {
@@ -114,8 +116,9 @@ void run_sparse_on_cuda(int device_index, const SparseRun& sparse, void* workspa
   args.run.problem = problem;
   args.run.uniform = uniform;
   args.run.faults = sparse.status;
-  args.run.teams = ceil_div(uniform.steps, uniform.team_steps);
-  launch(device, choice, sparse.run, args, splits_groups(uniform), stream);
+  if (uniform.dealt_groups == 0) args.run.teams = sharing_teams(uniform);
+  launch(device, choice, sparse.run, args, splits_groups(uniform) ? sharing_teams(uniform) : 0,
+         stream);
 }
 
 }  // namespace pagewarp::mla

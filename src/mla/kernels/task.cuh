@@ -22,16 +22,19 @@ PW_INLINE void report(const RunArgs& args, u32 faults) {
 struct Stretch {
   Boundary begin;
   Boundary end;
+  int dealt_groups;
 
   /// It is empty if the workspace holds no schedule of this plan.
   static PW_INLINE Stretch of(const RunArgs& args, int team) {
     if constexpr (kConfig.sparse) {
-      return {args.uniform.boundary(team), args.uniform.boundary(team + 1)};
+      return {args.uniform.boundary(team), args.uniform.boundary(team + 1),
+              args.uniform.dealt_groups};
     }
     const Listed& listed = args.listed;
     const u32 tag = ptx::load_global(&listed.header->schedule_tag);
     const Stretch stretch{ptx::load_global(listed.boundaries + team),
-                          ptx::load_global(listed.boundaries + team + 1)};
+                          ptx::load_global(listed.boundaries + team + 1),
+                          ptx::load_global(&listed.boundaries->group)};
     if (tag == listed.plan_tag) return stretch;
     if (lane_index() == 0) {
       ptx::store_global(&listed.header->status,
@@ -40,8 +43,19 @@ struct Stretch {
     return {};
   }
 
+  // The team's groups, in rising order.
+  [[nodiscard]] PW_INLINE int first_group(int team) const { return dealt_or_begin(team); }
+  [[nodiscard]] PW_INLINE int group_after(int group, int teams) const {
+    return group < dealt_groups ? dealt_or_begin(group + teams) : group + 1;
+  }
+
   /// One past the last group of which the team has a piece.
   [[nodiscard]] PW_INLINE int end_group() const { return end.group + (end.step > 0 ? 1 : 0); }
+
+ private:
+  [[nodiscard]] PW_INLINE int dealt_or_begin(int group) const {
+    return group < dealt_groups ? group : begin.group;
+  }
 };
 
 /// A group, with no queries if they reach outside this run's tensors.
@@ -77,7 +91,7 @@ struct RowPlace {
 struct alignas(16) Task {
   const int* pages;  ///< Or slots, in sparse MLA.
   int kv_len;        ///< Keys from here on are hidden from all rows, and may hold anything.
-  int rows;          ///< Of the tile that exist. If it is 0 there is nothing to do.
+  int rows;          ///< Of the tile that exist. If it is 0, so is `kv_len`.
 
   int first_token;  ///< The place of row 0, in `q`.
   int first_head;
@@ -110,7 +124,7 @@ struct alignas(16) Task {
     task.first_head = first_row - (token * problem.heads.value);
     task.first_limit = request.kv_len - (problem.causal ? request.query_len - 1 - token : 0);
     const int later_tokens = problem.heads.quotient(task.first_head + greater(task.rows, 1) - 1);
-    task.kv_len = clamp(task.first_limit + later_tokens, 0, request.kv_len);
+    task.kv_len = task.rows == 0 ? 0 : clamp(task.first_limit + later_tokens, 0, request.kv_len);
 
     const bool cut = index == stretch.end.group;
     const int steps = ceil_div(task.kv_len, kStepKeys);
@@ -126,6 +140,13 @@ struct alignas(16) Task {
   [[nodiscard]] PW_INLINE RowPlace place_of(const Problem& problem, int row) const {
     const int tokens = problem.heads.quotient(first_head + row);
     return {first_token + tokens, first_head + row - (tokens * problem.heads.value)};
+  }
+
+  /// Where the row's output or partial result goes.
+  [[nodiscard]] PW_INLINE u8* result_of(const RunArgs& args, int row) const {
+    if (partial_row >= 0) return args.partials.row(partial_row + row);
+    const RowPlace place = place_of(args.problem, row);
+    return args.problem.out.row(place.token, place.head);
   }
 
   /// The row sees the keys before this.
@@ -146,15 +167,36 @@ PW_INLINE int load_entry(const Cache& cache, const int* pages, int key) {
   return ptx::load_global(pages + (kConfig.sparse ? key : cache.page_size.quotient(key)));
 }
 
-/// Bounds such an entry. A key that is not `live` has none.
-PW_INLINE KeyPlace place_of_key(const RunArgs& args, int key, bool live, int entry) {
-  const Cache& cache = args.problem.cache;
-  const int limit = kConfig.sparse ? args.problem.slots.limit : cache.pages;
-  const bool exists = live && static_cast<u32>(entry) < static_cast<u32>(limit);
-  if (live && !exists && !(kConfig.sparse && entry == -1)) report(args, attn::kBadPageId);
+PW_INLINE bool is_in_cache(const RunArgs& args, int entry) {
+  const int limit = kConfig.sparse ? args.problem.slots.limit : args.problem.cache.pages;
+  return static_cast<u32>(entry) < static_cast<u32>(limit);
+}
+
+/// A key that is not `live` has no entry.
+PW_INLINE bool is_bad_entry(const RunArgs& args, bool live, int entry) {
+  return live && !is_in_cache(args, entry) && !(kConfig.sparse && entry == -1);
+}
+
+PW_INLINE KeyPlace place_of_entry(const RunArgs& args, int key, int entry) {
+  const Divisor& page_size = args.problem.cache.page_size;
   const int position = kConfig.sparse ? entry : key;
-  const int quotient = cache.page_size.quotient(position);
-  return {kConfig.sparse ? quotient : entry, position - (quotient * cache.page_size.value), exists};
+  const int quotient = page_size.quotient(position);
+  return {kConfig.sparse ? quotient : entry, position - (quotient * page_size.value),
+          is_in_cache(args, entry)};
+}
+
+/// The same, for a key that may not be `live`. It reports a bad entry.
+PW_INLINE KeyPlace place_of_key(const RunArgs& args, int key, bool live, int entry) {
+  if (is_bad_entry(args, live, entry)) report(args, attn::kBadPageId);
+  KeyPlace place = place_of_entry(args, key, entry);
+  place.exists = place.exists && live;
+  return place;
+}
+
+/// The key's slot among all of a cache that has at most 2^32.
+PW_INLINE u32 slot_of_key(const Cache& cache, int key, int entry) {
+  if constexpr (kConfig.sparse) return entry;
+  return key + ((static_cast<u32>(entry) - cache.page_size.quotient(key)) * cache.page_size.value);
 }
 
 /// What turns a dot product into a score in base 2.
@@ -194,7 +236,7 @@ PW_INLINE float finish_row(const RunArgs& args, const Task& task, int row, RowTo
     ptx::store_global(args.partials.totals + task.partial_row + row,
                       Vector<float, 2>{{total.reference, total.sum}});
   }
-  return 1;
+  return total.sum == 0 ? 0 : ptx::reciprocal(total.sum);
 }
 
 }  // namespace pagewarp::mla
