@@ -12,13 +12,9 @@
 #include "device/ptx/thread.cuh"
 #include "device/types.h"
 #include "device/warp.cuh"
+#include "device/warp_arrival.cuh"
 
 namespace pagewarp {
-
-/// Counts as kArrivingLanes arrivals.
-PW_INLINE void arrive_as_warp(ptx::SharedAddress barrier) {
-  if (lane_index() < kArrivingLanes) ptx::mbarrier_arrive(barrier);
-}
 
 template <class StageTile, int kStages>
 class Ring {

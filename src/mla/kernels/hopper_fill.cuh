@@ -9,6 +9,7 @@
 #include "device/ptx/tma.cuh"
 #include "device/types.h"
 #include "device/warp.cuh"
+#include "device/warp_arrival.cuh"
 #include "mla/kernels/hopper_args.h"
 #include "mla/kernels/hopper_loads.cuh"
 #include "mla/kernels/hopper_memory.cuh"
@@ -121,7 +122,7 @@ class Filler {
   PW_INLINE void publish(Stage stage) const {
     ptx::fence_async_proxy();
     ptx::sync_warp();
-    if ((thread_ & 31) == 0) ptx::mbarrier_arrive(stage.full());
+    arrive_as_warp(stage.full(), thread_ & 31);
   }
 
  private:

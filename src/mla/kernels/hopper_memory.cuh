@@ -1,12 +1,14 @@
 // The shared memory of the Hopper kernel, through which its warpgroups meet.
 #pragma once
 
+#include "device/arriving_lanes.h"
 #include "device/ptx/mbarrier.cuh"
 #include "device/ptx/memory.cuh"
 #include "device/ptx/thread.cuh"
 #include "device/tile.cuh"
 #include "device/types.h"
 #include "device/warp.cuh"
+#include "device/warp_arrival.cuh"
 #include "mla/kernels/hopper_tasks.cuh"
 #include "mla/kernels/problem.h"
 #include "mla/kernels/work.h"
@@ -85,8 +87,8 @@ class Stage {
   static PW_INLINE void initialize() {
     for (int i = 0; i < kStages; ++i) {
       // Without widening, each thread's copies arrive by themselves.
-      ptx::mbarrier_init(of_load(i).full(), kValueWarps * (kWidens ? 1 : 33));
-      ptx::mbarrier_init(of_load(i).weighed(), kScoreWarps);
+      ptx::mbarrier_init(of_load(i).full(), kValueWarps * (kWidens ? kArrivingLanes : 33));
+      ptx::mbarrier_init(of_load(i).weighed(), kScoreWarps * kArrivingLanes);
       ptx::mbarrier_init(of_load(i).used(), 1);
     }
   }
@@ -126,13 +128,14 @@ class Stage {
   PW_INLINE void wait_until_full() const { ptx::mbarrier_wait(full(), parity_); }
 
   /// A score warp has done with the stage, and has left its weights and factors there.
-  PW_INLINE void hand_over() const {
-    if (lane_index() == 0) ptx::mbarrier_arrive(weighed());
-  }
+  PW_INLINE void hand_over() const { arrive_as_warp(weighed()); }
   PW_INLINE void wait_until_weighed() const { ptx::mbarrier_wait(weighed(), parity_); }
 
   /// One thread calls this, once every value warp has done with the stage and its factors.
-  PW_INLINE void mark_used() const { ptx::mbarrier_arrive(used()); }
+  PW_INLINE void mark_used() const {
+    ptx::mbarrier_arrive(used());
+    wait_until_used();  // PTX wants every phase waited for, and the score warps skip most.
+  }
   PW_INLINE void wait_until_used() const { ptx::mbarrier_wait(used(), parity_); }
 
  private:
