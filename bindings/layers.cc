@@ -53,7 +53,7 @@ ffi::Array<ffi::Any> kernels(Arguments& in) {
   config.type = element_of(in.dtype("dtype"));
   config.width = in.integer("width");
   in.check().range("width", config.width, 1, layers::kMaxWidth);
-  config.aligned = config.width % kSpanColumns == 0;
+  config.run = run_dividing(config.width);
   config.format = layers::format_of(in.dtype("out_dtype"));
   config.scaling = read_choice<layers::Scaling>(in, "scaling", {"given", "row", "group", "tensor"});
   config.residual = in.flag("residual");

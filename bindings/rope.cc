@@ -63,10 +63,9 @@ ffi::Array<ffi::Any> kernels(Arguments& in) {
   in.check().range("head_dim", config.head_dim, 2, rope::kMaxHeadDim);
   in.check().range("rotary_dim", config.rotary_dim, 2, config.head_dim);
   config.interleaved = in.flag("interleaved");
-  config.aligned =
-      config.head_dim % kSpanColumns == 0 && config.rotary_dim % rope::kUnitColumns == 0;
   const std::optional<DType> table = in.optional_dtype("table_dtype");
   config.table = table.has_value();
+  config.fit_run(run_dividing(config.head_dim));
   config.table_type = element_of(table.value_or(dtype));
   config.q_out_type = element_of(in.dtype("q_out_dtype"));
   config.k_out_type = element_of(in.dtype("k_out_dtype"));

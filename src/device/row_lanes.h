@@ -10,7 +10,7 @@ namespace pagewarp {
 struct RowLanes {
   static constexpr int kThreads = 256;
 
-  int lanes;  ///< A power of two.
+  int lanes;  ///< A power of two, unless they are `packed`.
   int steps;  ///< The most spans that a lane takes.
 
   static constexpr RowLanes of(int spans) {
@@ -18,6 +18,9 @@ struct RowLanes {
     while (lanes < lesser(spans, 32)) lanes *= 2;
     return {lanes, ceil_div(spans, lanes)};
   }
+
+  /// For lanes that never meet. None is wasted on padding, and a row may straddle warps.
+  static constexpr RowLanes packed(int spans) { return {greater(spans, 1), 1}; }
 
   [[nodiscard]] constexpr int blocks_for(int rows) const {
     return ceil_div(rows, kThreads / lanes);
@@ -27,7 +30,14 @@ struct RowLanes {
     return (block * (kThreads / lanes)) + (thread / lanes);
   }
 
-  [[nodiscard]] constexpr int lane_of(int thread) const { return thread & (lanes - 1); }
+  [[nodiscard]] constexpr int lane_of(int thread) const {
+    return static_cast<int>(static_cast<u32>(thread) % lanes);
+  }
+
+  /// Packed rows may leave the last threads of a block over.
+  [[nodiscard]] constexpr bool seats(int thread) const {
+    return kThreads % lanes == 0 || thread < kThreads / lanes * lanes;
+  }
 };
 
 }  // namespace pagewarp

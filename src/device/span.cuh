@@ -1,4 +1,4 @@
-// Eight adjacent columns of a row, in one lane's registers.
+// Eight columns of a row, in one lane's registers.
 #pragma once
 
 #include "device/convert.cuh"
@@ -11,32 +11,50 @@ namespace pagewarp {
 
 using SpanFloats = float[kSpanColumns];
 
-/// A span as it is stored. It starts at column `first` of a row, and is cut at column `end`: the
-/// rest reads as zeros and is not written. If `kAligned`, it is cut entirely or not at all, and its
-/// address is a multiple of `span_alignment`. Otherwise it moves an element at a time.
-template <Element kType, bool kAligned>
+/// Where the columns of a span lie. If a row's alignment allows only short runs, `lanes` adjacent
+/// lanes take runs in turn, so that each instruction still moves adjacent bytes.
+struct Weave {
+  int run = kSpanColumns;
+  int lanes = 1;
+  int access = run;  ///< The columns of a run that may move together.
+
+  /// The first column of a lane's span, among those of adjacent lanes.
+  [[nodiscard]] constexpr int first(u32 lane) const {
+    if (run == kSpanColumns) return static_cast<int>(lane) * kSpanColumns;
+    return static_cast<int>((lane / lanes * lanes * kSpanColumns) + (lane % lanes * run));
+  }
+
+  /// From a span's first column to the start of the run that holds its element `i`.
+  [[nodiscard]] constexpr int run_start(int i) const { return i / run * run * lanes; }
+  [[nodiscard]] constexpr int column(int i) const { return run_start(i) + (i % run); }
+};
+
+/// A span as it is stored. It starts at column `first` of a row, and is cut at column `end`, which
+/// is not inside a run: the rest reads as zeros and is not written.
+template <Element kType, Weave kWeave = Weave{}>
 struct StoredSpan {
   static constexpr int kBytes = element_bytes(kType);
-  static constexpr int kPieceColumns = span_alignment(kBytes) / kBytes;
+  static constexpr int kPieceColumns = run_alignment(kSpanColumns, kBytes) / kBytes;
   static constexpr int kPieces = kSpanColumns / kPieceColumns;
   using Piece = Stored<kType, kPieceColumns>;
 
   Piece pieces[kPieces];
 
   static PW_INLINE StoredSpan load(const u8* row, int first, int end) {
+    static_assert(kBytes > 1);
     const u8* start = row + (first * kBytes);
     StoredSpan span{};
-    if constexpr (kAligned) {
-      if (first >= end) return span;
-      PW_UNROLL
-      for (int i = 0; i < kPieces; ++i) {
-        span.pieces[i] = ptx::load_global(reinterpret_cast<const Piece*>(start) + i);
-      }
-    } else {
-      PW_UNROLL
-      for (int i = 0; i < kSpanColumns; ++i) {
-        const u32 code = first + i < end ? load_element(start + (i * kBytes)) : 0;
-        span.pieces[i / kPieceColumns].at[word_of(i)] |= code << shift_of(i);
+    PW_UNROLL
+    for (int i = 0; i < kSpanColumns; i += kAccessColumns) {
+      const u8* address = start + (kWeave.column(i) * kBytes);
+      const bool inside = first + kWeave.run_start(i) < end;
+      if constexpr (kAccessBytes == 2) {
+        const u32 code = inside ? ptx::load_global(reinterpret_cast<const u16*>(address)) : 0;
+        span.word(i) |= code << shift_of(i);
+      } else if (inside) {
+        const auto words = ptx::load_global(reinterpret_cast<const Words*>(address));
+        PW_UNROLL
+        for (int j = 0; j < kAccessBytes / 4; ++j) span.word(i, j) = words.at[j];
       }
     }
     return span;
@@ -66,39 +84,38 @@ struct StoredSpan {
 
   PW_INLINE void store(u8* row, int first, int end) const {
     u8* start = row + (first * kBytes);
-    if constexpr (kAligned) {
-      if (first >= end) return;
-      PW_UNROLL
-      for (int i = 0; i < kPieces; ++i) {
-        ptx::store_global(reinterpret_cast<Piece*>(start) + i, pieces[i]);
-      }
-    } else {
-      PW_UNROLL
-      for (int i = 0; i < kSpanColumns; ++i) {
-        const u32 code = pieces[i / kPieceColumns].at[word_of(i)] >> shift_of(i);
-        if (first + i < end) store_element(start + (i * kBytes), code);
+    PW_UNROLL
+    for (int i = 0; i < kSpanColumns; i += kAccessColumns) {
+      u8* address = start + (kWeave.column(i) * kBytes);
+      if (first + kWeave.run_start(i) >= end) continue;
+      if constexpr (kAccessBytes == 1) {
+        ptx::store_global(address, static_cast<u8>(word(i) >> shift_of(i)));
+      } else if constexpr (kAccessBytes == 2) {
+        ptx::store_global(reinterpret_cast<u16*>(address),
+                          static_cast<u16>(word(i) >> shift_of(i)));
+      } else {
+        Words words;
+        PW_UNROLL
+        for (int j = 0; j < kAccessBytes / 4; ++j) words.at[j] = word(i, j);
+        ptx::store_global(reinterpret_cast<Words*>(address), words);
       }
     }
   }
 
  private:
-  static constexpr int word_of(int column) { return column % kPieceColumns * kBytes / 4; }
-  static constexpr int shift_of(int column) { return 8 * (column * kBytes % 4); }
+  static constexpr int kAccessBytes = run_alignment(kWeave.access, kBytes);
+  static constexpr int kAccessColumns = kAccessBytes / kBytes;
+  using Words = Vector<u32, ceil_div(kAccessBytes, 4)>;
 
-  static PW_INLINE u32 load_element(const u8* address) {
-    static_assert(kBytes > 1);
-    return kBytes == 2 ? ptx::load_global(reinterpret_cast<const u16*>(address))
-                       : ptx::load_global(reinterpret_cast<const u32*>(address));
+  static constexpr int word_of(int i) { return i % kPieceColumns * kBytes / 4; }
+  static constexpr int shift_of(int i) { return 8 * (i * kBytes % 4); }
+
+  /// The word that holds element `i`, or one that is `later`.
+  PW_INLINE u32& word(int i, int later = 0) {
+    return pieces[i / kPieceColumns].at[word_of(i) + later];
   }
-
-  static PW_INLINE void store_element(u8* address, u32 code) {
-    if constexpr (kBytes == 1) {
-      ptx::store_global(address, static_cast<u8>(code));
-    } else if constexpr (kBytes == 2) {
-      ptx::store_global(reinterpret_cast<u16*>(address), static_cast<u16>(code));
-    } else {
-      ptx::store_global(reinterpret_cast<u32*>(address), code);
-    }
+  [[nodiscard]] PW_INLINE u32 word(int i, int later = 0) const {
+    return pieces[i / kPieceColumns].at[word_of(i) + later];
   }
 };
 

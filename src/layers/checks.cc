@@ -72,7 +72,7 @@ class LayerChecker {
       check_.fail(
           "power_of_two_scales is set, but scales is not given; it only rounds computed scales");
     }
-    config_.aligned = rows_.aligned();
+    config_.run = rows_.run();
     return {config_, problem_};
   }
 

@@ -10,12 +10,12 @@
 namespace pagewarp::layers {
 
 KernelSource kernel_source(const Config& config, const DeviceLimits& limits) {
-  const std::string fields =
-      field("operation", "Operation", config.operation) + field("type", config.type) +
-      field("width", config.width) + field("aligned", config.aligned) +
-      field("format", "Format", config.format) + field("scaling", "Scaling", config.scaling) +
-      field("residual", config.residual) + field("weights", config.weights) +
-      field("weight_type", config.weight_type);
+  const std::string fields = field("operation", "Operation", config.operation) +
+                             field("type", config.type) + field("width", config.width) +
+                             field("run", config.run) + field("format", "Format", config.format) +
+                             field("scaling", "Scaling", config.scaling) +
+                             field("residual", config.residual) + field("weights", config.weights) +
+                             field("weight_type", config.weight_type);
   const Shape shape = shape_of(config);
   return {.entry = "layer",
           .text = configured_text("layers", fields, "layer.cuh"),

@@ -3,8 +3,6 @@
 #include <cstdint>
 #include <string>
 
-#include "device/span.h"
-
 namespace pagewarp::layers {
 
 attn::HeadRows RowChecker::input(const char* name, const TensorView& tensor) {
@@ -16,8 +14,8 @@ attn::HeadRows RowChecker::input(const char* name, const TensorView& tensor) {
                             tensor.rank > 2 ? stride_bytes(tensor, 1) : 0};
   const auto offsets = reinterpret_cast<std::uintptr_t>(rows.data) |
                        static_cast<std::uintptr_t>(rows.token_stride | rows.head_stride);
-  aligned_ = aligned_ && offsets % span_alignment(bytes) == 0 &&
-             tensor.shape[tensor.rank - 1] % kSpanColumns == 0;
+  run_ = lesser(run_, run_dividing(tensor.shape[tensor.rank - 1]));
+  while (offsets % run_alignment(run_, bytes) != 0) run_ /= 2;
   return rows;
 }
 

@@ -3,13 +3,14 @@
 
 #include "attention/kernels/problem.h"
 #include "core/checks.h"
+#include "device/span.h"
 #include "pagewarp/kv_layout.h"
 #include "pagewarp/tensor.h"
 
 namespace pagewarp::layers {
 
 /// Turns tensors of [tokens, width] or [tokens, heads, width], whose shapes have been checked, into
-/// rows, and notes whether the spans of all of them can move as wholes.
+/// rows, and notes the longest run of columns in which all of them can move.
 class RowChecker {
  public:
   explicit RowChecker(const Checker& check) : check_(check) {}
@@ -21,11 +22,11 @@ class RowChecker {
   void in_place_or_apart(const char* name, const TensorView& output, const char* input_name,
                          const TensorView& input) const;
 
-  [[nodiscard]] bool aligned() const { return aligned_; }
+  [[nodiscard]] int run() const { return run_; }
 
  private:
   const Checker& check_;
-  bool aligned_ = true;
+  int run_ = kSpanColumns;
 };
 
 /// Checks the scale of a whole output, and returns the address of its tensor's element, or null.

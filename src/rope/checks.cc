@@ -184,7 +184,7 @@ Config check_rope(const Checker& check, const RopeTensors& tensors, const RopeCa
     const Turns& turns = turns_of(options.rope, options.ramp, config.pairs());
     std::copy_n(turns.begin(), round_up(config.pairs(), kSpanColumns), args.turns);
   }
-  config.aligned = rows.aligned() && config.rotary_dim % kUnitColumns == 0;
+  config.fit_run(rows.run());
   return config;
 }
 

@@ -11,7 +11,7 @@ KernelSource kernel_source(const Config& config, const DeviceLimits& limits) {
   const std::string fields =
       field("type", config.type) + field("head_dim", config.head_dim) +
       field("rotary_dim", config.rotary_dim) + field("interleaved", config.interleaved) +
-      field("aligned", config.aligned) + field("table", config.table) +
+      field("run", config.run) + field("table", config.table) +
       field("table_type", config.table_type) + field("q_out_type", config.q_out_type) +
       field("k_out_type", config.k_out_type) + field("value_dim", config.value_dim) +
       field("cache_type", config.cache_type) + field("compute_scales", config.compute_scales);
@@ -19,7 +19,8 @@ KernelSource kernel_source(const Config& config, const DeviceLimits& limits) {
           .text = configured_text("rope", fields, "rope.cuh"),
           .arch = limits.arch,
           .feature_arch = limits.feature_arch,
-          .threads = RowLanes::kThreads};
+          .threads = RowLanes::kThreads,
+          .shared_bytes = config.computed_pairs() * static_cast<int>(sizeof(u64))};
 }
 
 void run_on_cuda(int device_index, const Config& config, const HostArgs& args, Stream stream) {

@@ -244,6 +244,27 @@ def test_a_row_does_not_depend_on_its_neighbours(target, width):
     assert (together[4] == 0).all()
 
 
+@pytest.mark.parametrize(("width", "gap"), [(1000, 1), (1004, 2), (1002, 1)])
+def test_a_row_does_not_depend_on_its_alignment(target, width, gap):
+    def run(x):
+        placed = target.put(x)
+        norm(placed, target.put(normal(width, dtype=F32, seed=1)), kind="layer", out=placed)
+        return target.get(placed)
+
+    x = normal(3, width, dtype=F32, gap=gap)
+    assert torch.equal(run(x[1:2].clone()), run(x)[1:2])
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(1020, BF16), (1022, F16), (1020, F32)])
+def test_rows_that_move_in_short_runs(target, width, dtype):
+    x = normal(3, 2 * width, dtype=dtype)
+    residual, weight = normal(3, width, dtype=dtype, seed=1), normal(width, dtype=F32, seed=2)
+    output = Output(target, (3, width), E4M3, "group")
+    gated_activation(target.put(x), **output.keywords)
+    output.check(exact_gate(x))
+    check_norm(target, normal(3, width, dtype=dtype), weight, residual=residual, kind="layer")
+
+
 def test_no_rows(target):
     x, out = target.put(normal(2, 16)[:0]), target.put(gapped(2, 8, dtype=BF16)[:0])
     norm(x, out=x)

@@ -66,6 +66,16 @@ def test_computed_frequencies_in_place(target, dim, rotary_dim, interleaved):
         assert check(target, q, k, exact, positions=POSITIONS, rope=rope, ramp=ramp, **options) == 0
 
 
+@pytest.mark.parametrize(("dim", "gap"), [(72, 8), (80, 8), (100, 2), (90, 8)])
+def test_heads_that_share_warps_unevenly(target, dim, gap):
+    """There are more rows than a block takes."""
+    positions = torch.arange(13)
+    q, k = queries_and_keys(13, dim, gap=gap)
+    check(target, q, k, exact_angles(positions, dim), positions=positions, in_place=True)
+    table = table_of(13, dim).float()
+    check(target, q, k, table, positions=positions, cos_sin=table, out_dtype=E4M3)
+
+
 def test_the_largest_int32_position_is_exact_in_float32(target):
     positions = torch.tensor([2**31 - 1, 2**24 + 1], dtype=torch.int32)
     check(target, *queries_and_keys(2, 64, F32), exact_angles(positions, 64), positions=positions)

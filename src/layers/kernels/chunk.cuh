@@ -103,7 +103,7 @@ class Chunk {
       const int column = Team::column(turn, step);
       PW_UNROLL
       for (int i = 0; i < kSpanColumns; ++i) {
-        if (column + (kConfig.aligned ? 0 : i) < team_.end_for(column)) values[step][i] -= mean;
+        if (column + kWeave.run_start(i) < team_.end_for(column)) values[step][i] -= mean;
       }
     }
   }
@@ -140,8 +140,8 @@ class Chunk {
   }
 
  private:
-  using InputSpan = StoredSpan<kConfig.type, kConfig.aligned>;
-  using WeightSpan = StoredSpan<kConfig.weight_type, kConfig.aligned>;
+  using InputSpan = StoredSpan<kConfig.type, kWeave>;
+  using WeightSpan = StoredSpan<kConfig.weight_type, kWeave>;
 
   /// Each thread reads only what it has copied.
   static PW_INLINE ptx::SharedAddress staging(int step, int input) {

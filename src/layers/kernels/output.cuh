@@ -24,7 +24,7 @@ PW_INLINE float largest_magnitude(const SpanFloats& values, float largest = 0) {
 constexpr Element kOutType = kConfig.format == Format::kPlain  ? kConfig.type
                              : kConfig.format == Format::kE5M2 ? Element::kE5M2
                                                                : Element::kE4M3;
-using OutSpan = StoredSpan<kOutType, kConfig.aligned>;
+using OutSpan = StoredSpan<kOutType, kWeave>;
 
 PW_INLINE OutSpan encode(const SpanFloats& values) {
   if constexpr (kConfig.format == Format::kInt8) {
@@ -74,7 +74,6 @@ class Output {
   /// The whole warp calls it.
   PW_INLINE void store(SpanFloats& values, int column) {
     if constexpr (kConfig.scaling == Scaling::kGroup) {
-      constexpr int kGroupLanes = kGroupColumns / kSpanColumns;
       scale_ = scale_for(reduce_lanes<kGroupLanes>(largest_magnitude(values), Max{}));
       if (team_.lane % kGroupLanes == 0 && column < team_.end) {
         ptx::store_global(scale_address((team_.first + column) / kGroupColumns), scale_);

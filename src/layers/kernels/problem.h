@@ -2,6 +2,7 @@
 #pragma once
 
 #include "attention/kernels/problem.h"
+#include "device/span.h"
 #include "device/types.h"
 
 namespace pagewarp::layers {
@@ -28,8 +29,8 @@ constexpr float largest_of(Format format) {
 struct Config {
   Operation operation;
   Element type;
-  int width;     ///< Of the output.
-  bool aligned;  ///< Whether every span of every tensor can move as a whole.
+  int width;  ///< Of the output.
+  int run;    ///< The adjacent columns that every tensor can move together.
   Format format;
   Scaling scaling;
   bool residual;
@@ -41,6 +42,10 @@ struct Config {
     return !is_norm() && operation != Operation::kCopy;
   }
   [[nodiscard]] constexpr bool has_second() const { return residual || is_gate(); }
+
+  /// The adjacent columns that a lane takes. They fix the order of a norm's sums, so there they
+  /// must not depend on strides, of which a lone row has none.
+  [[nodiscard]] constexpr int lane_run() const { return is_norm() ? run_dividing(width) : run; }
 
   [[nodiscard]] constexpr Config with_given_scale() const {
     Config config = *this;

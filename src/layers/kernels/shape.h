@@ -40,12 +40,16 @@ constexpr Shape shape_of(const Config& config) {
   constexpr int kLeastWords = 8;  // In flight for each thread, to keep memory busy.
   constexpr int kMostWords = 40;  // In the registers of each.
   constexpr int kUsualLanes = 256;
-  const int span_words = kSpanColumns / 4;
-  const int input_words = (config.has_second() ? 2 : 1) * span_words * element_bytes(config.type);
-  const int held_words = greater(input_words, kSpanColumns) +
-                         (config.weights * span_words * element_bytes(config.weight_type));
+  // A run takes a register at least.
+  const auto span_words = [&](Element type) {
+    return greater(kSpanColumns * element_bytes(type) / 4, kSpanColumns / config.lane_run());
+  };
+  const int inputs = config.has_second() ? 2 : 1;
+  const int input_words = inputs * kSpanColumns * element_bytes(config.type) / 4;
+  const int held_words = greater(inputs * span_words(config.type), kSpanColumns) +
+                         (config.weights * span_words(config.weight_type));
   const bool whole_rows = config.is_norm() || config.scaling == Scaling::kRow;
-  const int most_steps = config.aligned ? clamp(kMostWords / held_words, 1, 4) : 1;
+  const int most_steps = clamp(kMostWords / held_words, 1, 4);
   const int least_steps = lesser(ceil_div(kLeastWords, input_words), most_steps);
 
   const int spans = ceil_div(config.width, kSpanColumns);
@@ -59,8 +63,8 @@ constexpr Shape shape_of(const Config& config) {
   while (lanes < lesser(needed, 32)) lanes *= 2;
   if (needed > 32) lanes = round_up(needed, 32);
   const int used = ceil_div(spans, lanes * steps);
-  const bool staged = config.residual && config.aligned && element_bytes(config.type) == 2 &&
-                      spans <= Shape::kMostStagedSpans;
+  const bool staged = config.residual && config.run == kSpanColumns &&
+                      element_bytes(config.type) == 2 && spans <= Shape::kMostStagedSpans;
   return {lanes, steps, whole_rows ? 1 : used, whole_rows ? used : 1, staged};
 }
 

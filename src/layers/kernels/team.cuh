@@ -16,6 +16,12 @@ namespace pagewarp::layers {
 constexpr Shape kShape = shape_of(kConfig);
 constexpr int kSteps = kShape.steps;
 
+/// The lanes that share a scale must hold just the columns of its group.
+constexpr int kGroupLanes = kGroupColumns / kSpanColumns;
+constexpr Weave kWeave{kConfig.lane_run(),
+                       lesser(kShape.lanes, kConfig.scaling == Scaling::kGroup ? kGroupLanes : 32),
+                       kConfig.run};
+
 /// What one lane holds of a chunk.
 using Values = SpanFloats[kSteps];
 
@@ -42,7 +48,7 @@ struct Team {
     }
     token = args.heads.quotient(row);
     head = row - (token * args.heads.value);
-    first = (part * kShape.chunk_columns()) + (lane * kSpanColumns);
+    first = (part * kShape.chunk_columns()) + kWeave.first(lane);
     end -= first;
   }
 
@@ -57,7 +63,7 @@ struct Team {
   /// The `end` to give a span. If every span is whole, it is one that the compiler sees through.
   [[nodiscard]] PW_INLINE int end_for(int column) const {
     constexpr bool kAllWhole = kShape.teams() == 1 && kConfig.width % kShape.chunk_columns() == 0;
-    return kAllWhole ? column + kSpanColumns : end;
+    return kAllWhole ? column + kWeave.column(kSpanColumns - 1) + 1 : end;
   }
 };
 

@@ -13,7 +13,7 @@ namespace pagewarp::moe {
 
 constexpr int kBatch = 8;
 
-using RowSpan = StoredSpan<kConfig.type, true>;
+using RowSpan = StoredSpan<kConfig.type>;
 
 /// Adds the rows of kBatch picks. One that has no row adds 0 times 0, whatever its weight.
 PW_INLINE void add_picks(const Combine& combine, int first_pick, int own_row, float own_weight,

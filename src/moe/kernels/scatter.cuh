@@ -24,7 +24,7 @@ constexpr bool kQuantised = kConfig.step == Step::kQuantisedScatter;
 constexpr bool kCopies = kConfig.step != Step::kSort;
 constexpr int kScaleLanes = gemm::kScaleBlock / kSpanColumns;
 
-using InputSpan = StoredSpan<kConfig.type, true>;
+using InputSpan = StoredSpan<kConfig.type>;
 
 /// Divides the span by the scale that it shares with its neighbours, and returns that.
 PW_INLINE float scale_down(SpanFloats& values) {
@@ -142,7 +142,7 @@ class ScatterBlock {
         SpanFloats values;
         input.widen(values);
         const float scale = scale_down(values);
-        store_copies(StoredSpan<Element::kE4M3, true>::rounded(values), scale, token, column);
+        store_copies(StoredSpan<Element::kE4M3>::rounded(values), scale, token, column);
       } else {
         store_copies(input, 1, token, column);
       }

@@ -15,7 +15,14 @@ namespace pagewarp::rope {
 template <int kDim, int kRotary>
 class HeadRow {
  public:
-  static constexpr RowLanes kLanes = lanes_of(kDim, kRotary);
+  static constexpr RowLanes kLanes = kConfig.lanes_of(kDim, kRotary);
+  static constexpr int kRotaryUnits = ceil_div(kRotary, kUnitColumns);
+  static constexpr int kCopiedUnits = ceil_div(kDim - kRotary, kUnitColumns);
+
+  /// Of every span, and of a unit's eight pairs. Interleaved pairs must stay in one lane, and woven
+  /// spans of the two kinds of unit would have different strides.
+  static constexpr Weave kWeave{kConfig.run,
+                                kConfig.interleaved || kCopiedUnits > 0 ? 1 : kRotaryUnits};
 
   PW_INLINE HeadRow(const u8* row, int lane) : lane_(lane) {
     for_each_span([&](int step, int half, int first, int end) {
@@ -36,7 +43,7 @@ class HeadRow {
       if (unit_of(step) >= kRotaryUnits) break;
       SpanFloats cos;
       SpanFloats sin;
-      angles(unit_of(step) * kSpanColumns, cos, sin);
+      angles(kWeave.first(unit_of(step)), cos, sin);
       PW_UNROLL
       for (int i = 0; i < kSpanColumns; ++i) {
         auto& unit = values_[step];
@@ -75,14 +82,12 @@ class HeadRow {
       for (int i = 0; i < kSpanColumns; ++i) {
         values[i] = is_fp8(kTo) ? values_[step][half][i] / scale : values_[step][half][i];
       }
-      StoredSpan<kTo, kConfig.aligned>::rounded(values).store(row, first, end);
+      StoredSpan<kTo, kWeave>::rounded(values).store(row, first, end);
     });
   }
 
  private:
-  using Span = StoredSpan<kConfig.type, kConfig.aligned>;
-  static constexpr int kRotaryUnits = ceil_div(kRotary, kUnitColumns);
-  static constexpr int kCopiedUnits = ceil_div(kDim - kRotary, kUnitColumns);
+  using Span = StoredSpan<kConfig.type, kWeave>;
 
   [[nodiscard]] PW_INLINE int unit_of(int step) const { return (step * kLanes.lanes) + lane_; }
 
@@ -97,7 +102,7 @@ class HeadRow {
       int end = unit < kRotaryUnits + kCopiedUnits ? kDim : 0;
       if (unit < kRotaryUnits) {
         first = kConfig.interleaved ? ((2 * unit) + half) * kSpanColumns
-                                    : (half * kRotary / 2) + (unit * kSpanColumns);
+                                    : (half * kRotary / 2) + kWeave.first(unit);
         end = kConfig.interleaved || half == 1 ? kRotary : kRotary / 2;
       }
       visit(i / 2, half, first, end);

@@ -16,17 +16,12 @@ constexpr u32 kBadPosition = 32;
 /// A lane takes a row a unit at a time: two spans, which hold eight pairs if they turn.
 constexpr int kUnitColumns = 2 * kSpanColumns;
 
-constexpr RowLanes lanes_of(int dim, int rotary_dim) {
-  return RowLanes::of(ceil_div(rotary_dim, kUnitColumns) +
-                      ceil_div(dim - rotary_dim, kUnitColumns));
-}
-
 struct Config {
   Element type;
   int head_dim;
   int rotary_dim;
   bool interleaved;
-  bool aligned;  ///< Whether every span of every tensor can move as a whole.
+  int run;  ///< The adjacent columns that every tensor can move together.
   bool table;
   Element table_type;
   Element q_out_type;
@@ -37,6 +32,20 @@ struct Config {
 
   [[nodiscard]] constexpr bool appends() const { return value_dim > 0; }
   [[nodiscard]] constexpr int pairs() const { return rotary_dim / 2; }
+  [[nodiscard]] constexpr int computed_pairs() const {
+    return table ? 0 : round_up(pairs(), kSpanColumns);
+  }
+
+  /// `longest` is what the tensors' addresses and widths allow. No run may cross into a row's
+  /// second half, its copied columns, or a table's sines.
+  constexpr void fit_run(int longest) {
+    run = lesser(longest, run_dividing(interleaved && !table ? rotary_dim : pairs()));
+  }
+
+  [[nodiscard]] constexpr RowLanes lanes_of(int dim, int turning) const {
+    const int units = ceil_div(turning, kUnitColumns) + ceil_div(dim - turning, kUnitColumns);
+    return compute_scales ? RowLanes::of(units) : RowLanes::packed(units);
+  }
   [[nodiscard]] constexpr RowLanes head_lanes() const { return lanes_of(head_dim, rotary_dim); }
   [[nodiscard]] constexpr RowLanes value_lanes() const { return lanes_of(value_dim, 0); }
 

@@ -6,6 +6,7 @@
 // not. Both elements of a pair are read and written by one lane, so in place is safe.
 #pragma once
 
+#include "device/block_scan.cuh"
 #include "device/convert.cuh"
 #include "device/ptx/math.cuh"
 #include "device/ptx/memory.cuh"
@@ -19,8 +20,19 @@
 
 namespace pagewarp::rope {
 
-using KernelArgs = Args<kConfig.table ? 1 : round_up(kConfig.pairs(), kSpanColumns)>;
+using KernelArgs = Args<greater(kConfig.computed_pairs(), 1)>;
 using RotatedRow = HeadRow<kConfig.head_dim, kConfig.rotary_dim>;
+
+/// Lanes read different frequencies, which is slow from the arguments. They are copied before the
+/// wait for the previous kernel.
+PW_INLINE SharedArray<u64> shared_turns() { return {ptx::shared_base()}; }
+
+PW_INLINE void share_turns(const KernelArgs& args) {
+  static_assert(kMaxComputedPairs <= RowLanes::kThreads);
+  const int pair = ptx::thread_index();
+  if (pair < kConfig.computed_pairs()) shared_turns().set(pair, args.turns[pair]);
+  ptx::sync_block();
+}
 
 /// The row of a lane. One that has none reads the first.
 struct Seat {
@@ -32,7 +44,7 @@ struct Seat {
   PW_INLINE Seat(RowLanes lanes, int block, const Heads& heads) {
     const int own_row = lanes.row_of(block, ptx::thread_index());
     lane = lanes.lane_of(ptx::thread_index());
-    exists = own_row < heads.rows;
+    exists = own_row < heads.rows && lanes.seats(ptx::thread_index());
     const int row = exists ? own_row : 0;
     token = heads.heads.quotient(row);
     head = row - (token * heads.heads.value);
@@ -46,7 +58,7 @@ PW_INLINE void rotate(const KernelArgs& args, const Seat& seat, RotatedRow& row)
   const i64 position = problem.positions.of(seat.token, LoadGlobal{});
   row.widen();
   if constexpr (kConfig.table) {
-    using Span = StoredSpan<kConfig.table_type, kConfig.aligned>;
+    using Span = StoredSpan<kConfig.table_type, RotatedRow::kWeave>;
     const u8* cosines = problem.table.nearest_row(position);
     row.rotate([&](int first, SpanFloats& cos, SpanFloats& sin) {
       Span::load(cosines, first, kConfig.pairs()).widen(cos);
@@ -59,7 +71,8 @@ PW_INLINE void rotate(const KernelArgs& args, const Seat& seat, RotatedRow& row)
     row.rotate([&](int first, SpanFloats& cos, SpanFloats& sin) {
       PW_UNROLL
       for (int i = 0; i < kSpanColumns; ++i) {
-        const auto phase = static_cast<float>(phase_of(position, args.turns[first + i]));
+        const u64 turns = shared_turns()[first + RotatedRow::kWeave.column(i)];
+        const auto phase = static_cast<float>(phase_of(position, turns));
         cos[i] = ptx::cos(phase * static_cast<float>(kRadiansPerPhase));
         sin[i] = ptx::sin(phase * static_cast<float>(kRadiansPerPhase));
       }
@@ -120,6 +133,7 @@ PW_INLINE void append_values(const Problem& problem, int block) {
 
 PW_KERNEL(apply_rope, RowLanes::kThreads, 1, KernelArgs) {
   ptx::let_next_kernel_start();
+  if constexpr (!kConfig.table) share_turns(args);
   constexpr RowLanes kLanes = RotatedRow::kLanes;
   const Problem& problem = args.problem;
   const int key_block = ptx::block_index() - kLanes.blocks_for(problem.q.rows);
