@@ -152,6 +152,14 @@ TEST_F(Pairs, ReluKeepsNan) {
   }));
 }
 
+TEST_F(Pairs, SaturatedProductKeepsSubnormalsAndDropsNan) {
+  const auto inputs = operands_from(kPairs, [](u32 i) { return Operands{i << 16}; });
+  EXPECT_TRUE(obeys({.which = Case::kMultiplySaturated}, inputs, [](Operands in, u32 result) {
+    const double product = float_value(in.a) * 0x1p126;
+    return is_float(result, product > 0 ? std::min(product, 1.0) : 0);
+  }));
+}
+
 TEST_F(Pairs, PermuteBytesWithEverySelector) {
   const auto inputs = operands_from(kPairs, [](u32 selector) {
     const int index = static_cast<int>(2 * selector);

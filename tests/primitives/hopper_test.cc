@@ -186,7 +186,8 @@ Operands lay_out(Case which, const Format& format, int n, int span_bytes) {
   }
   operands.image.resize((kABytes + (n * kDepthBytes)) / 4);
   const auto code = [&](int value) {
-    return which == Case::kWgmmaInt8 ? static_cast<u32>(18 * value) & 0xFF : format.code(value);
+    const bool integers = which == Case::kWgmmaInt8 || which == Case::kWgmmaInt8Registers;
+    return integers ? static_cast<u32>(18 * value) & 0xFF : format.code(value);
   };
   for (int k = 0; k < depth; ++k) {
     for (int m = 0; m < 64 && !in_registers; ++m)
@@ -232,6 +233,23 @@ TEST_F(Hopper, WgmmaOfBytes) {
   const Words expected = rows_from(
       24, [](int i, int thread) { return 18 * 18 * product_at(thread, i, 0, kDepthBytes); });
   const auto [args, image] = lay_out(Case::kWgmmaInt8, kE4M3, 48, 128);
+  EXPECT_TRUE(gives(args, image, expected));
+}
+
+TEST_F(Hopper, WgmmaOfBytesFromRegisters) {
+  const Words expected =
+      rows_from(24, [](int i, int thread) { return 18 * product_at(thread, i, 0, kDepthBytes); });
+  auto [args, image] = lay_out(Case::kWgmmaInt8Registers, kE4M3, 48, 128);
+  const Words registers = rows_from(4 * kWgmmaSteps, [](int row, int thread) {
+    const u32 codes = a_register(kE4M3, thread, row % 4, row / 4);
+    u32 word = 0;
+    for (int shift = 0; shift < 32; shift += 8) {
+      const auto value = static_cast<int>(kE4M3.value((codes >> shift) & 0xFF));
+      word |= (static_cast<u32>(value) & 0xFF) << shift;
+    }
+    return word;
+  });
+  std::ranges::copy(registers, image.begin());
   EXPECT_TRUE(gives(args, image, expected));
 }
 

@@ -109,6 +109,12 @@ TEST_F(Portable, NamedBarriers) {
       gives({.which = Case::kNamedBarriers}, scrambled_rows(kHandovers), handed_over_rows()));
 }
 
+TEST_F(Portable, AllAtBarrier) {
+  const Words expected =
+      rows_from(5, [](int row, int thread) { return thread / 64 != 37 * row / 64 ? 1U : 0U; });
+  EXPECT_TRUE(gives({.which = Case::kAllAtBarrier}, scrambled_rows(1), expected));
+}
+
 TEST_F(Portable, LoadsAndStoresOfSeveralWidths) {
   const Words expected = words_from(4 * kThreads, [](int i) {
     return i % 4 == 1 ? (scrambled(i) & 0xFFFF) | 0xABCD0000 : scrambled(i);

@@ -54,6 +54,16 @@ def test_more_tokens_than_shared_memory_may_hold(target):
     check(target, paged([530, 3], FP4, tokens=8))
 
 
+@pytest.mark.parametrize("tokens", [1, 2])
+def test_room_for_more_logits_than_l2_keeps(target, tokens):
+    """That makes them stream, however few there are."""
+    inputs = paged([1, 14000, 0, 1290], FP8, tokens=tokens)
+    pages = torch.nn.functional.pad(inputs.keys.pages, (0, 2**14 // tokens), value=-1)
+    out = logits_of(target, inputs.with_keys(pages=pages), 2**20 // tokens)
+    inputs.check(out[:, :14003])
+    assert out[:, 14003:].isnan().all()
+
+
 def test_a_length_for_each_row(target):
     check(target, paged([[300, 5], [0, 129], [-1, 0], [64, 64]], FP8), fill=True)
 
@@ -80,6 +90,36 @@ def test_fp4_is_exact(target):
     inputs = paged([200], replace(FP4, key_exponents=(127, 130), query_exponents=(127, 130)))
     inputs.weights = inputs.weights.sign()
     assert torch.equal(logits_of(target, inputs, 200).double(), inputs.exact(200)[0])
+
+
+@pytest.mark.parametrize(
+    ("heads", "tokens", "keys", "queries"),
+    [(64, 1, 124, 124), (32, 2, 97, 97), (64, 1, 154, 154), (64, 8, 97, 154)],
+)
+def test_fp4_has_the_same_bits_as_integers_and_as_floats(target, heads, tokens, keys, queries):
+    """Scales within a factor of 8 fit integers. One wide key takes its neighbours to floats."""
+    form = Format(True, heads, (keys, keys + 4), (queries, queries + 4))
+    inputs = paged([300], form, tokens=tokens)
+    as_integers = logits_of(target, inputs, 300)
+    inputs.check(as_integers)
+    for page in inputs.keys.pages[0, :3:2]:
+        inputs.keys.cache[page].view(-1)[64 * 64] -= 8
+    changed = (logits_of(target, inputs, 300) != as_integers) & ~as_integers.isnan()
+    assert changed.any(0).nonzero().flatten().tolist() == [0, 128]
+
+
+@pytest.mark.parametrize(
+    ("weight", "keys", "queries"), [(2.0**-120, 154, 100), (2.0**110, 97, 150)]
+)
+def test_fp4_takes_weights_too_extreme_for_integers(target, weight, keys, queries):
+    inputs = paged([40], Format(True, 64, (keys, keys + 2), (queries, queries + 2)))
+    inputs.weights *= weight
+    check(target, inputs)
+
+
+def test_fp4_integers_with_ragged_keys(target):
+    form = Format(True, 64, (124, 128), (124, 128))
+    check(target, ragged([(0, 300), (130, 131), (7, 7), (250, 317), (3, 9)], 317, form))
 
 
 def test_a_nan_scale_spoils_only_its_key(target):

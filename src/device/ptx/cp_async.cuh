@@ -40,12 +40,18 @@ PW_INLINE u64 normal_policy() {
   return policy;
 }
 
-/// The 16-byte copy, under an L2 policy.
+/// The copies of 16 and 4 bytes, under an L2 policy.
 PW_INLINE void copy_async(SharedAddress target, const void* source, bool valid, u64 policy) {
   asm volatile(
       "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(target),
       "l"(source), "r"(valid ? 16 : 0), "l"(policy)
       : "memory");
+}
+
+PW_INLINE void copy_async_word(SharedAddress target, const void* source, bool valid, u64 policy) {
+  asm volatile("cp.async.ca.shared.global.L2::cache_hint [%0], [%1], 4, %2, %3;" ::"r"(target),
+               "l"(source), "r"(valid ? 4 : 0), "l"(policy)
+               : "memory");
 }
 
 /// Closes a group of this thread's copies. The group may be empty.

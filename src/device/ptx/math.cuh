@@ -24,6 +24,13 @@ PW_INLINE float relu(float x) {
   return y;
 }
 
+/// a * b, held to the range from 0 to 1. NaN gives 0. Subnormal numbers are kept.
+PW_INLINE float multiply_saturated(float a, float b) {
+  float product;
+  asm("mul.sat.f32 %0, %1, %2;" : "=f"(product) : "f"(a), "f"(b));
+  return product;
+}
+
 // Approximations from the special function unit. They flush subnormal numbers to zero.
 
 PW_INLINE float exp2(float x) {

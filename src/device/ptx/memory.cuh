@@ -63,6 +63,11 @@ PW_INLINE void store_global(T* address, T value) {
   *address = value;
 }
 
+/// A store whose line is among the first to leave L2.
+PW_INLINE void store_streaming(float* address, float value) {
+  asm volatile("st.global.cs.f32 [%0], %1;" ::"l"(address), "f"(value) : "memory");
+}
+
 // Loads that skip the L1 cache, for what another block of the same launch wrote.
 
 PW_INLINE Vector<float, 2> load_global_fresh(const Vector<float, 2>* address) {

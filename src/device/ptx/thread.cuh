@@ -58,6 +58,18 @@ PW_INLINE void sync_named(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+/// As `sync_named`, and returns whether `value` is true in all of those threads.
+PW_INLINE bool all_at_barrier(int id, int threads, bool value) {
+  u32 all;
+  asm volatile(
+      "{\n.reg .pred p;\nsetp.ne.u32 p, %3, 0;\nbar.red.and.pred p, %1, %2, p;\n"
+      "selp.u32 %0, 1, 0, p;\n}"
+      : "=r"(all)
+      : "r"(id), "r"(threads), "r"(u32{value})
+      : "memory");
+  return all != 0;
+}
+
 PW_INLINE void arrive_named(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }

@@ -9,25 +9,14 @@
 #include "device/tile.cuh"
 #include "device/types.h"
 #include "device/warp.cuh"
+#include "indexer/kernels/keys.cuh"
 #include "indexer/kernels/problem.h"
 #include "indexer/kernels/queries.cuh"
-#include "indexer/kernels/widen_fp4.cuh"
 
 namespace pagewarp::indexer {
 
-inline constexpr int kDepthSteps = kConfig.query_bytes() / 32;
-
 /// From one of a warp's steps to its next.
 inline constexpr int kKeyStride = kConfig.warpgroups * kStepKeys;
-
-/// Of a warp's 32 keys, the one whose logit this lane ends with.
-PW_INLINE int own_key() { return (8 * lane_in_quad()) + quad_index(); }
-
-/// A warp's 32 keys as the A operands of two tiles of 16 rows.
-struct KeyFragments {
-  u32 a[2][kDepthSteps][4];
-  float scale;  ///< Of `own_key`.
-};
 
 PW_INLINE void report(const Problem& problem, u32 fault) {
   if (problem.status != nullptr) ptx::atomic_or_global(problem.status, fault);
@@ -78,11 +67,12 @@ class KeyStream {
     const ptx::SharedAddress data =
         ptx::shared_base() + kConfig.keys_at() + (warp * kStages * kConfig.stage_bytes());
     // ptxas 13.0 makes an illegal instruction of a copy with a policy if it finds a uniform term in
-    // the target. The shuffle hides it.
+    // the target. The shuffles hide it.
     target_ =
         ptx::shuffle(kFp4 ? data + (lane * 16) : KeyTile{data}.chunk(lane >> 3, lane & 7), lane);
-    scale_target_ = ptx::shared_base() + kConfig.scales_at() + (warp * kStages * kStageScaleBytes) +
-                    (lane * kScaleBytes);
+    const ptx::SharedAddress scales =
+        ptx::shared_base() + kConfig.scales_at() + (warp * kStages * kStageScaleBytes);
+    scale_target_ = ptx::shuffle(scales + (lane * kScaleBytes), lane);
 
     const Cache& cache = problem.paged.cache;
     const int offset = first_key & (cache.page_size() - 1);
@@ -97,15 +87,56 @@ class KeyStream {
     for (int i = 0; i < kStages; ++i) refill();
   }
 
-  /// Takes the oldest stage, and gives it to a later step.
-  PW_INLINE void take(KeyFragments& keys) {
+  /// For the oldest stage.
+  static PW_INLINE void wait() {
     ptx::wait_copies<kStages - 1>();
     ptx::sync_warp();
-    if constexpr (kFp4) {
-      take_fp4(keys);
-    } else {
-      take_fp8(keys);
+  }
+
+  [[nodiscard]] PW_INLINE PackedKeys packed() const {
+    return {target_, scale_byte(lane_index()), scale_byte(own_key() * kScaleBytes)};
+  }
+
+  PW_INLINE void read(Fp8Keys& keys) const {
+    const KeyTile stage{target_ & ~1023U};
+    const ptx::SharedAddress first = stage.chunk(lane_index() & 15, lane_index() >> 4);
+    PW_UNROLL
+    for (int i = 0; i < 8; ++i) {
+      const int tile = i / 4;
+      const int step = i % 4;
+      const ptx::SharedAddress rows = KeyTile::moved(first, 16 * tile, 2 * step);
+      if constexpr (kConfig.widens()) {
+        u32 words[4];
+        ptx::load_matrices(words, rows);
+        PW_UNROLL
+        for (int j = 0; j < 4; ++j) {
+          u32* wide = keys.tiles[tile][(2 * step) + (j / 2)];
+          wide[j % 2] = widen_pair<Element::kE4M3, Element::kF16, 0>(words[j]);
+          wide[2 + (j % 2)] = widen_pair<Element::kE4M3, Element::kF16, 1>(words[j]);
+        }
+      } else {
+        ptx::load_matrices(keys.tiles[tile][step], rows);
+      }
     }
+    keys.scale = ptx::load_shared<float>(scale_byte(own_key() * kScaleBytes));
+  }
+
+  /// Gives the oldest stage to a later step.
+  PW_INLINE void refill() {
+    ptx::sync_warp();
+    if (next_key_ < end_key_) {
+      if constexpr (kConfig.form.ragged) {
+        copy_ragged();
+      } else {
+        copy_paged();
+      }
+    }
+    ptx::commit_copies();  // Also when empty, so that the wait can count groups.
+    next_key_ += kKeyStride;
+    const int move = stage_ == kStages - 1 ? 1 - kStages : 1;
+    stage_ += move;
+    target_ += move * kConfig.stage_bytes();
+    scale_target_ += move * kStageScaleBytes;
   }
 
  private:
@@ -119,8 +150,8 @@ class KeyStream {
     return kFp4 ? target_ + (row * data_bytes(true)) : KeyTile::moved(target_, row, 0);
   }
 
-  [[nodiscard]] PW_INLINE ptx::SharedAddress scales() const {
-    return scale_target_ & ~u32{kStageScaleBytes - 1};
+  [[nodiscard]] PW_INLINE ptx::SharedAddress scale_byte(int index) const {
+    return scale_target_ + (index - (lane_index() * kScaleBytes));
   }
 
   /// A cache is read once, so it is the first to leave L2.
@@ -130,7 +161,11 @@ class KeyStream {
     for (int row = 0; row < kWarpKeys; row += kCopyRows) {
       ptx::copy_async(target(row), source + (row * data_bytes(kFp4)), valid, policy);
     }
-    ptx::copy_async_word(scale_target_, source + to_scale_, valid);
+    if (kConfig.may_stream() && problem_.streams) {
+      ptx::copy_async_word(scale_target_, source + to_scale_, valid, policy);
+    } else {
+      ptx::copy_async_word(scale_target_, source + to_scale_, valid);
+    }
   }
 
   PW_INLINE void copy_paged() {
@@ -152,70 +187,6 @@ class KeyStream {
     }
     const int key = next_key_ + lane_index();
     ptx::copy_async_word(scale_target_, keys.scales + key, key < end_key_);
-  }
-
-  PW_INLINE void refill() {
-    ptx::sync_warp();
-    if (next_key_ < end_key_) {
-      if constexpr (kConfig.form.ragged) {
-        copy_ragged();
-      } else {
-        copy_paged();
-      }
-    }
-    ptx::commit_copies();  // Also when empty, so that the wait can count groups.
-    next_key_ += kKeyStride;
-    const int move = stage_ == kStages - 1 ? 1 - kStages : 1;
-    stage_ += move;
-    target_ += move * kConfig.stage_bytes();
-    scale_target_ += move * kStageScaleBytes;
-  }
-
-  /// Lane t of a quad reads scale block t of each of the quad's four keys.
-  PW_INLINE void take_fp4(KeyFragments& keys) {
-    Vector<u32, 4> codes[4];
-    u32 exponents[4];
-    PW_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      codes[i] = ptx::load_shared<Vector<u32, 4>>(target(8 * i));
-      exponents[i] = ptx::load_shared<u8>(scales() + (32 * i) + lane_index());
-    }
-    refill();
-    u32 pairs[4][kBlockPairs];
-    widen_fp4(codes, exponents, pairs);
-    PW_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      PW_UNROLL
-      for (int pair = 0; pair < 2 * kDepthSteps; ++pair) {
-        keys.a[i / 2][pair / 2][(2 * (pair % 2)) + (i % 2)] = pairs[i][pair];
-      }
-    }
-    keys.scale = 1;
-  }
-
-  PW_INLINE void take_fp8(KeyFragments& keys) {
-    const KeyTile stage{target_ & ~1023U};
-    const ptx::SharedAddress first = stage.chunk(lane_index() & 15, lane_index() >> 4);
-    PW_UNROLL
-    for (int i = 0; i < 8; ++i) {
-      const int tile = i / 4;
-      const int step = i % 4;
-      const ptx::SharedAddress rows = KeyTile::moved(first, 16 * tile, 2 * step);
-      if constexpr (kConfig.widens()) {
-        u32 words[4];
-        ptx::load_matrices(words, rows);
-        PW_UNROLL
-        for (int j = 0; j < 4; ++j) {
-          u32* wide = keys.a[tile][(2 * step) + (j / 2)];
-          wide[j % 2] = widen_pair<Element::kE4M3, Element::kF16, 0>(words[j]);
-          wide[2 + (j % 2)] = widen_pair<Element::kE4M3, Element::kF16, 1>(words[j]);
-        }
-      } else {
-        ptx::load_matrices(keys.a[tile][step], rows);
-      }
-    }
-    keys.scale = ptx::load_shared<float>(scales() + (own_key() * kScaleBytes));
-    refill();
   }
 
   const Problem& problem_;

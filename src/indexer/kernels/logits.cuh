@@ -6,7 +6,7 @@
 //
 // A block holds a piece's queries in shared memory. Each warp streams keys through a ring of its
 // own, 32 a step, so the block meets only between pieces: once before the queries are replaced,
-// and once after.
+// and once after. With MXFP4 on Hopper, a warpgroup also votes on whether a step fits integers.
 #pragma once
 
 #include "device/block_scan.cuh"
@@ -16,13 +16,66 @@
 #include "device/ptx/thread.cuh"
 #include "device/types.h"
 #include "device/warp.cuh"
+#include "indexer/kernels/integer_fp4.cuh"
 #include "indexer/kernels/key_stream.cuh"
+#include "indexer/kernels/keys.cuh"
 #include "indexer/kernels/output.cuh"
 #include "indexer/kernels/problem.h"
 #include "indexer/kernels/queries.cuh"
 #include "indexer/kernels/score.cuh"
 
 namespace pagewarp::indexer {
+
+/// The query rows of a pass.
+struct PassRows {
+  const Problem& problem;
+  u8* first_logits;
+  int tokens;
+  bool fit_integers;
+
+  /// `key` is the column of this lane's `own_key`.
+  template <Numbers kNumbers, class Keys>
+  PW_INLINE void score_keys(Keys&& keys, int key) const {
+    PW_NO_UNROLL
+    for (int token = 0; token < tokens; ++token) {
+      const Span span = row_spans()[token];
+      u8* const logits = first_logits + (token * problem.logits_stride);
+      const float logit = score<kNumbers>(keys, token);
+      if (kConfig.form.ragged ? span.has(key) : key < span.end) {
+        store_logit(problem, logits, key, logit);
+      }
+    }
+  }
+};
+
+/// Whether the whole warpgroup can take integers. Keys that are not `wanted` may hold anything.
+PW_INLINE bool vote_for_integers(const PassRows& rows, PackedKeys keys, int warp, bool wanted) {
+  const bool fit = keys.own_scales().fit_integers();
+  const bool vote = (fit || !wanted) && rows.fit_integers;
+  const int barrier = 1 + (kConfig.warpgroups == 1 ? 0 : warp >> 2);
+  // The second vote tells the compiler that no warp diverges, so it can use uniform registers.
+  return ptx::any_lane(ptx::all_at_barrier(barrier, kStepKeys, vote));
+}
+
+/// FP8 keys free their stage at once. MXFP4 keys are read from it as they are widened.
+PW_INLINE void run_step(const PassRows& rows, KeyStream& stream, int warp, int key, int end_key) {
+  KeyStream::wait();
+  if constexpr (kFp4) {
+    const PackedKeys packed = stream.packed();
+    if (kConfig.has_integers() && vote_for_integers(rows, packed, warp, key < end_key)) {
+      constexpr Numbers kNumbers = kConfig.has_integers() ? Numbers::kIntegers : Numbers::kFloats;
+      rows.score_keys<kNumbers>(Fp4Keys<kNumbers>(packed), key);
+    } else {
+      rows.score_keys<Numbers::kFloats>(Fp4Keys<Numbers::kFloats>(packed), key);
+    }
+    stream.refill();
+  } else {
+    Fp8Keys keys;
+    stream.read(keys);
+    stream.refill();
+    rows.score_keys<Numbers::kFloats>(keys, key);
+  }
+}
 
 /// Scores the keys of `piece`, which starts on a step, for the group's rows from `first_token`.
 PW_INLINE void run_pass(const Problem& problem, int group, int first_token, Span piece) {
@@ -36,30 +89,24 @@ PW_INLINE void run_pass(const Problem& problem, int group, int first_token, Span
   KeyStream stream(problem, warp, group, piece.begin + (warp * kWarpKeys), piece.end);
   const Span asked = rows.asked(group, first_token + lesser(thread, tokens - 1), LoadGlobal{});
   ptx::sync_block();
-  start_queries(problem, first_row, tokens);
+  bool fit = start_queries(problem, first_row, tokens);
   stream.fill();
   if (thread < tokens) row_spans().set(thread, rows.bounded(asked));
   ptx::wait_copies<KeyStream::kStages>();
   if constexpr (kConfig.hopper) ptx::fence_async_proxy();
-  ptx::sync_block();
+  if constexpr (kConfig.has_integers()) {
+    fit = ptx::all_at_barrier(1 + kConfig.warpgroups, kThreads, fit);
+  } else {
+    ptx::sync_block();
+  }
 
   u8* const first_logits = problem.logits + (first_row * problem.logits_stride);
+  const PassRows pass{problem, first_logits, tokens, fit};
   const int place = ((warp & 3) * kWarpKeys) + own_key();
   PW_NO_UNROLL
   for (int step_key = piece.begin + ((warp >> 2) * kStepKeys); step_key < piece.end;
        step_key += kKeyStride) {
-    KeyFragments keys;
-    stream.take(keys);
-    const int key = step_key + place;
-    PW_NO_UNROLL
-    for (int token = 0; token < tokens; ++token) {
-      const Span span = row_spans()[token];
-      u8* const logits = first_logits + (token * problem.logits_stride);
-      const float logit = score(keys, token);
-      if (kConfig.form.ragged ? span.has(key) : key < span.end) {
-        store_logit(problem, logits, key, logit);
-      }
-    }
+    run_step(pass, stream, warp, step_key + place, piece.end);
   }
 }
 
@@ -155,6 +202,14 @@ PW_INLINE void run_groups(const Problem& problem, const Share& share, Stretch st
   }
 }
 
+/// Reads a word of every 32 bytes, which brings the arguments into the constant cache.
+PW_INLINE u32 touch(const LogitsArgs& args) {
+  u32 bits = args.stretch;
+  PW_UNROLL
+  for (u32 i = 0; i < sizeof(args) / 4; i += 8) bits |= reinterpret_cast<const u32*>(&args)[i];
+  return bits;
+}
+
 PW_KERNEL(indexer_logits, kThreads, kConfig.blocks_per_sm, LogitsArgs) {
   const Problem& problem = args.problem;
   const int share_index = args.share_blocks.quotient(ptx::block_index());
@@ -162,6 +217,9 @@ PW_KERNEL(indexer_logits, kThreads, kConfig.blocks_per_sm, LogitsArgs) {
   const u32 begin = place * args.stretch;
   const Stretch stretch{begin, lesser(begin + args.stretch, 1U << 31)};
   BlockScan<kThreads> scan(ptx::shared_base() + kConfig.scan_at());
+  // It is never true. Without it, ptxas puts off reading the arguments until after the wait.
+  // Five warpgroups have no register to spare for it.
+  if (!kConfig.widens_by_tile() && (touch(args) | begin) == 0) return;
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
 

@@ -13,7 +13,12 @@ namespace pagewarp::indexer {
 
 PW_INLINE void store_logit(const Problem& problem, u8* row, int column, float logit) {
   if constexpr (!kConfig.form.narrow) {
-    ptx::store_global(reinterpret_cast<float*>(row) + column, logit);
+    float* const address = reinterpret_cast<float*>(row) + column;
+    if (kConfig.may_stream() && problem.streams) {
+      ptx::store_streaming(address, logit);
+    } else {
+      ptx::store_global(address, logit);
+    }
   } else {
     const u32 pair = problem.logits_type == Element::kF16 ? ptx::pack<Element::kF16>(logit, 0)
                                                           : ptx::pack<Element::kBF16>(logit, 0);

@@ -37,18 +37,41 @@ struct Config {
   /// Whether products are made in 16 bits.
   [[nodiscard]] constexpr bool widens() const { return form.fp4 || !hopper; }
   [[nodiscard]] constexpr int query_bytes() const { return widens() ? 2 * kChannels : kChannels; }
+
+  /// Whether keys whose scales allow it are multiplied as int8. Queries are then held in both
+  /// forms.
+  [[nodiscard]] constexpr bool has_integers() const { return form.fp4 && hopper; }
+
+  /// Keys that meet only one query are widened a tile at a time, which takes half the registers.
+  [[nodiscard]] constexpr bool widens_by_tile() const { return has_integers() && tokens == 1; }
+
+  /// Whether `Problem::streams` counts. It gains only where memory is the limit.
+  [[nodiscard]] constexpr bool may_stream() const {
+    return !form.fp4 && !form.ragged && !form.narrow;
+  }
+
   [[nodiscard]] constexpr int stage_bytes() const { return kWarpKeys * data_bytes(form.fp4); }
 
   // Offsets in shared memory, which starts with the queries.
 
-  [[nodiscard]] constexpr int keys_at() const { return tokens * form.heads * query_bytes(); }
+  [[nodiscard]] constexpr int held_heads() const { return tokens * form.heads; }
+  [[nodiscard]] constexpr int integer_heads() const { return has_integers() ? held_heads() : 0; }
+  [[nodiscard]] constexpr int integers_at() const { return held_heads() * query_bytes(); }
+  [[nodiscard]] constexpr int keys_at() const {
+    return integers_at() + (integer_heads() * kChannels);
+  }
   [[nodiscard]] constexpr int scales_at() const {
     return keys_at() + (warps() * stages * stage_bytes());
   }
   [[nodiscard]] constexpr int weights_at() const {
     return scales_at() + (warps() * stages * kWarpKeys * kScaleBytes);
   }
-  [[nodiscard]] constexpr int spans_at() const { return weights_at() + (tokens * form.heads * 4); }
+  [[nodiscard]] constexpr int integer_weights_at() const {
+    return weights_at() + (held_heads() * 4);
+  }
+  [[nodiscard]] constexpr int spans_at() const {
+    return integer_weights_at() + (integer_heads() * 4);
+  }
   [[nodiscard]] constexpr int pieces_at() const { return spans_at() + (tokens * 8); }
   [[nodiscard]] constexpr int scan_at() const { return pieces_at() + (threads() * 8); }
   [[nodiscard]] constexpr int shared_bytes() const { return scan_at() + kScanBytes; }
@@ -102,6 +125,7 @@ struct Problem {
   Element logits_type;
   int columns;
   bool fill;
+  bool streams;  ///< Whether logits and the keys' scales are, like the keys, the first to leave L2.
   RowNotes notes;
   u32* status;
 

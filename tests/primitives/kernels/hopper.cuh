@@ -134,13 +134,7 @@ PW_INLINE void write_rows(const Args& args, int first_row, float (&d)[kCount]) {
   }
 }
 
-/// The first step must overwrite what the accumulator held.
-template <Element kType, int kN, bool kRegisters, bool kTransposeB>
-PW_INLINE void multiply_as(const Args& args) {
-  float d[kN / 2];
-  u32 a[kWgmmaSteps][4];
-  PW_UNROLL
-  for (float& value : d) value = 7;
+PW_INLINE void load_a_registers(u32 (&a)[kWgmmaSteps][4]) {
   PW_UNROLL
   for (int step = 0; step < kWgmmaSteps; ++step) {
     PW_UNROLL
@@ -148,6 +142,16 @@ PW_INLINE void multiply_as(const Args& args) {
       a[step][r] = ptx::load_shared<u32>(slot((((4 * step) + r) * kThreads) + ptx::thread_index()));
     ptx::pin_registers(a[step]);
   }
+}
+
+/// The first step must overwrite what the accumulator held.
+template <Element kType, int kN, bool kRegisters, bool kTransposeB>
+PW_INLINE void multiply_as(const Args& args) {
+  float d[kN / 2];
+  u32 a[kWgmmaSteps][4];
+  PW_UNROLL
+  for (float& value : d) value = 7;
+  load_a_registers(a);
   ptx::pin_registers(d);
   ptx::wgmma_fence();
   PW_UNROLL
@@ -199,17 +203,24 @@ PW_INLINE void multiply_in_groups(const Args& args) {
   write_rows(args, 8, d[1]);
 }
 
+template <bool kRegisters>
 PW_INLINE void multiply_bytes(const Args& args) {
   fill_shared(args);
   int d[24];
+  u32 a[kWgmmaSteps][4];
+  load_a_registers(a);
   PW_UNROLL
   for (int& value : d) value = 7;
   ptx::pin_registers(d);
   ptx::wgmma_fence();
   PW_UNROLL
   for (int step = 0; step < kWgmmaSteps; ++step) {
-    ptx::wgmma_int8(d, placed(args.a_descriptors[step]), placed(args.b_descriptors[step]),
-                    step > 0);
+    const u64 b = placed(args.b_descriptors[step]);
+    if constexpr (kRegisters) {
+      ptx::wgmma_int8(d, a[step], b, step > 0);
+    } else {
+      ptx::wgmma_int8(d, placed(args.a_descriptors[step]), b, step > 0);
+    }
   }
   ptx::wgmma_commit();
   ptx::wgmma_wait<0>();
@@ -282,7 +293,8 @@ PW_KERNEL(hopper_cases, kThreads, 1, Args) {
     case Case::kWgmmaRegisters: return multiply<128, true, true>(args);
     case Case::kWgmmaWidest: return multiply<256, true, false>(args);
     case Case::kWgmmaGroups: return multiply_in_groups(args);
-    case Case::kWgmmaInt8: return multiply_bytes(args);
+    case Case::kWgmmaInt8: return multiply_bytes<false>(args);
+    case Case::kWgmmaInt8Registers: return multiply_bytes<true>(args);
     case Case::kWgmmaSparse: return multiply_sparse(args);
     case Case::kWgmmaSparseShared: return multiply_sparse_as<Element::kE4M3, false>(args);
     default: return;

@@ -111,6 +111,7 @@ PW_INLINE u32 compute(const Args& args, u32 a, u32 b, u32 c) {
     case Case::kAndOr: return ptx::and_or(a, b, c);
     case Case::kBlendBits: return ptx::blend_bits(a, b, c);
     case Case::kRelu: return ptx::bits_of(ptx::relu(x));
+    case Case::kMultiplySaturated: return ptx::bits_of(ptx::multiply_saturated(x, 0x1p126F));
     case Case::kExp2: return ptx::bits_of(ptx::exp2(x));
     case Case::kLog2: return ptx::bits_of(ptx::log2(x));
     case Case::kReciprocal: return ptx::bits_of(ptx::reciprocal(x));

@@ -82,6 +82,13 @@ class Thread {
     }
   }
 
+  /// Each half of the block votes. In row r, only thread 37 r is against.
+  PW_INLINE void all_at_barrier() const {
+    for (int row = 0; row < 5; ++row) {
+      put(row, ptx::all_at_barrier(1 + (index_ / 64), 64, index_ != 37 * row) ? 1U : 0U);
+    }
+  }
+
   PW_INLINE void shared_vectors() const {
     ptx::store_shared(chunk(index_), ptx::load_global(in_chunk(index_)));
     ptx::sync_warp();
@@ -242,6 +249,7 @@ PW_KERNEL(portable_cases, kThreads, 1, Args) {
     case Case::kSyncBlock: return thread.sync_block(kThreads);
     case Case::kSyncAfterExit: return thread.sync_block(64);
     case Case::kNamedBarriers: return thread.named_barriers();
+    case Case::kAllAtBarrier: return thread.all_at_barrier();
     case Case::kSharedVectors: return thread.shared_vectors();
     case Case::kSharedAtomics: return thread.shared_atomics();
     case Case::kGlobalOr: return thread.global_or();

@@ -17,6 +17,8 @@ int source_lane(Shuffle mode, int lane, int operand) {
 
 void release(Block& block, Barrier& barrier) {
   barrier.arrived_threads = 0;
+  barrier.all_of_last_round = barrier.all_so_far;
+  barrier.all_so_far = true;
   ++barrier.round;
   block.scheduler.wake(barrier.waiters);
 }
@@ -157,6 +159,15 @@ void sync_named(int id, int threads, Site site) {
   Block& block = Block::enter("sync_named", site);
   check_named_barrier(block, id, threads);
   arrive_and_wait(block, id, threads);
+}
+
+bool all_at_barrier(int id, int threads, bool value, Site site) {
+  Block& block = Block::enter("all_at_barrier", site);
+  check_named_barrier(block, id, threads);
+  Barrier& barrier = block.barriers[id];
+  barrier.all_so_far = barrier.all_so_far && value;
+  arrive_and_wait(block, id, threads);
+  return barrier.all_of_last_round;
 }
 
 void arrive_named(int id, int threads, Site site) {

@@ -17,6 +17,8 @@ struct Barrier {
   int expected_threads = 0;
   int arrived_threads = 0;
   int round = 0;
+  bool all_so_far = true;  ///< Of the votes in `all_at_barrier`.
+  bool all_of_last_round = true;
   FenceTime fence = 0;
   WaitList waiters{};
 };

@@ -45,6 +45,7 @@ Reductions reduce_lanes(int value, Site site);
 u64 shuffle(Shuffle mode, u64 value, int operand, Site site);
 void sync_block(Site site);
 void sync_named(int id, int threads, Site site);
+bool all_at_barrier(int id, int threads, bool value, Site site);
 void arrive_named(int id, int threads, Site site);
 void wait_for_previous_kernel();
 void let_next_kernel_start();

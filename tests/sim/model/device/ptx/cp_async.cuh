@@ -27,6 +27,11 @@ inline void copy_async(SharedAddress target, const void* source, bool valid, u64
   sim::copy_async(target, source, 16, valid, site);
 }
 
+inline void copy_async_word(SharedAddress target, const void* source, bool valid, u64 /*policy*/,
+                            PW_SITE) {
+  sim::copy_async(target, source, 4, valid, site);
+}
+
 inline void commit_copies() { sim::commit_copies(); }
 
 template <int kPending>

@@ -34,6 +34,8 @@ inline int leading_zeros(u32 word) { return word == 0 ? 32 : __builtin_clz(word)
 
 inline float relu(float x) { return x <= 0 ? 0.0F : x; }
 
+inline float multiply_saturated(float a, float b) { return a * b > 0 ? lesser(a * b, 1.0F) : 0.0F; }
+
 inline float max(float a, float b) {
   if (a == b) return float_from_bits(bits_of(a) & bits_of(b));  // +0 is above -0.
   return a > b || __builtin_isnan(b) ? a : b;

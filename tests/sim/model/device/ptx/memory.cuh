@@ -59,6 +59,10 @@ inline void store_global(T* address, T value, PW_SITE) {
   *address = value;
 }
 
+inline void store_streaming(float* address, float value, PW_SITE) {
+  store_global(address, value, site);
+}
+
 inline Vector<float, 2> load_global_fresh(const Vector<float, 2>* address, PW_SITE) {
   return load_global(address, site);
 }

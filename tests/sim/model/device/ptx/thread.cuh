@@ -65,6 +65,9 @@ inline T shuffle_up(T value, int distance, PW_SITE) {
 
 inline void sync_block(PW_SITE) { sim::sync_block(site); }
 inline void sync_named(int id, int threads, PW_SITE) { sim::sync_named(id, threads, site); }
+inline bool all_at_barrier(int id, int threads, bool value, PW_SITE) {
+  return sim::all_at_barrier(id, threads, value, site);
+}
 inline void arrive_named(int id, int threads, PW_SITE) { sim::arrive_named(id, threads, site); }
 
 inline void wait_for_previous_kernel() {

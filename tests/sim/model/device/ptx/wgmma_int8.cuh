@@ -14,4 +14,11 @@ inline void wgmma_int8(int (&d)[kCount], u64 a, u64 b, bool accumulate, PW_SITE)
              d, nullptr, nullptr, site);
 }
 
+template <int kCount>
+inline void wgmma_int8(int (&d)[kCount], const u32 (&a)[4], u64 b, bool accumulate, PW_SITE) {
+  static_assert(kCount % 8 == 0 && kCount <= 128);
+  sim::wgmma({Element::kE4M3, 2 * kCount, true, false, accumulate, 0, b, sim::Product::kIntegers},
+             d, a, nullptr, site);
+}
+
 }  // namespace pagewarp::ptx
