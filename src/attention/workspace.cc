@@ -22,31 +22,34 @@ i64 most_items(const AttentionSpec& spec, const KernelConfig& config) {
 KernelPlan lay_out_kernel(const AttentionSpec& spec, const std::optional<KernelChoice>& choice,
                           double slot_share, Arena& arena) {
   KernelPlan plan{};
-  plan.tile_rows = plan.step_keys = 1;  // The schedule divides by these for either kernel.
+  plan.tile_rows = plan.tile_keys =
+      Divisor::of(1);  // The schedule divides by these for either kernel.
   if (!choice) return plan;
   const KernelConfig& config = choice->config;
   const bool narrow = config.kind == KernelKind::kNarrow;
   plan.blocks = choice->blocks;
   plan.blocks_per_sm = config.blocks_per_sm;
-  plan.tile_rows = config.tile_rows();
-  plan.step_keys = config.tile_keys * (narrow ? config.math_warps : 1);
+  plan.tile_rows = Divisor::of(config.tile_rows());
+  plan.tile_keys = Divisor::of(config.tile_keys);
+  plan.step_shift = narrow ? log2_of(config.math_warps) : 0;
   plan.max_head_shift = choice->max_head_shift;
   plan.max_request_rows = narrow ? kNarrowRows : 0;
   plan.cost = choice->cost;
 
   const i64 items = most_items(spec, config);
   const int request_rows = spec.max_query_len * (spec.query_heads / spec.kv_heads);
-  const int item_rows = std::min(plan.tile_rows, request_rows);
+  const int item_rows = std::min(config.tile_rows(), request_rows);
   const int slot_rows = narrow ? item_rows << plan.max_head_shift : round_up(item_rows, 16);
   plan.slots = 2 * static_cast<int>(slot_share * (plan.blocks - 1));
   if (config.segmented) {
-    plan.slots *= std::max(plan.tile_rows / slot_rows, 1);  // Each segment takes one.
+    plan.slots *= std::max(config.tile_rows() / slot_rows, 1);  // Each segment takes one.
     plan.segment_steps = kSegmentKeys / config.tile_keys;
   }
   plan.lists.first_block_slot = plan.slots;
   plan.requests = arena.take<Request>(spec.max_requests);
-  plan.first_items = arena.take<int>(i64{2} * spec.max_requests);
-  plan.item_summary = arena.take<Vector<int, 2>>(items);
+  plan.first_items = arena.take<Vector<int, 2>>(spec.max_requests);
+  plan.item_requests = arena.take<int>(items);
+  plan.line = arena.take<i64>(items + 1);
   plan.lists.blocks = arena.take<BlockWork>(plan.blocks);
   plan.lists.items = arena.take<WorkItem>(items + plan.blocks);
   plan.lists.counters = arena.take<u32>(i64{plan.slots} * kCountersPerSlot);
@@ -62,6 +65,11 @@ ScheduleArgs lay_out(const AttentionSpec& spec, const Choice& choice, double slo
   args.header = arena.take<WorkspaceHeader>(1);
   args.wide = lay_out_kernel(spec, choice.wide, slot_share, arena);
   args.narrow = lay_out_kernel(spec, choice.narrow, slot_share, arena);
+  args.narrow.lists.wide = {.work = args.wide.lists.blocks,
+                            .partials = args.wide.lists.partials,
+                            .blocks = args.wide.blocks,
+                            .slot_floats = args.wide.lists.slot_floats,
+                            .tile_rows = args.wide.tile_rows.value};
   args.group = Divisor::of(spec.query_heads / spec.kv_heads);
   args.kv_heads = spec.kv_heads;
   args.shared_sms = choice.shared_sms;

@@ -60,11 +60,12 @@ class Extents {
 
   void add_kernel(const AttentionSpec& spec, const KernelPlan& plan, i64 items) {
     const int request_rows = spec.max_query_len * (spec.query_heads / spec.kv_heads);
-    const int slot_rows = std::min(plan.tile_rows, request_rows) << plan.max_head_shift;
+    const int slot_rows = std::min(plan.tile_rows.value, request_rows) << plan.max_head_shift;
     EXPECT_GE(plan.lists.slot_floats, slot_rows * partial_row_floats(spec.value_dim));
     add(plan.requests, spec.max_requests);
-    add(plan.first_items, i64{2} * spec.max_requests);
-    add(plan.item_summary, items);
+    add(plan.first_items, spec.max_requests);
+    add(plan.item_requests, items);
+    add(plan.line, items + 1);
     add(plan.lists.blocks, plan.blocks);
     add(plan.lists.items, items + plan.blocks);  // Each block may cut one more item in two.
     add(plan.lists.counters, i64{plan.slots} * kCountersPerSlot);

@@ -23,7 +23,8 @@ struct alignas(16) WorkItem {
   u32 share_end;
   int pieces;
   int piece;
-  int first_slot;  ///< Piece i, or else segment i, leaves its result in slot first_slot + i.
+  int first_slot;    ///< Piece i, or else segment i, leaves its result in slot first_slot + i.
+  int merged_later;  ///< 1 if the narrow kernel merges the pieces of this wide item.
 };
 
 /// A block's items: `dealt` of them `stride` apart from its own index, then a consecutive run.
@@ -58,6 +59,18 @@ struct WorkspaceHeader {
 /// A slot has an arrival counter for each group of 16 rows.
 constexpr int kCountersPerSlot = 16;
 
+/// The narrow kernel merges more pieces than this in two levels.
+constexpr int kMostInOneLevel = 32;
+
+/// Where the narrow kernel finds the wide one's pieces.
+struct WideResults {
+  const BlockWork* work;
+  const float* partials;
+  int blocks;
+  int slot_floats;
+  int tile_rows;
+};
+
 /// The part of the workspace through which the schedule reaches one kernel.
 struct WorkLists {
   BlockWork* blocks;
@@ -66,6 +79,7 @@ struct WorkLists {
   float* partials;
   int slot_floats;
   int first_block_slot;  ///< Of those in which a block merges the segments of an item of its own.
+  WideResults wide;
 };
 
 /// Kernels walk keys in steps, each anchored at a multiple of its size.
@@ -91,7 +105,7 @@ struct RunArgs {
   WorkspaceHeader* header;
   u32 plan_tag;
   Divisor page_size;  ///< kMaxKvLen if KV is not paged.
-  bool follows_wide;  ///< This is the narrow kernel, launched straight after the wide one.
+  bool follows_wide;  ///< This is the narrow kernel, and its run has a wide one.
   /// Whether there are sinks, or scales in tensors. If not, the next three say all about scales.
   bool has_row_tensors;
   float dot_scale;
@@ -108,7 +122,7 @@ struct HopperArgs {
 };
 
 constexpr int kScheduleThreads = 512;
-constexpr int kScheduleSharedBytes = 20 * 1024;
+constexpr int kScheduleSharedBytes = 87 * 1024;
 
 /// The schedule gives each block of a kernel one of its own threads.
 constexpr int kMaxBlocks = kScheduleThreads;
@@ -117,9 +131,12 @@ constexpr int kMaxBlocks = kScheduleThreads;
 struct CostModel {
   static constexpr int kStepCost = 8;
 
-  int item;               ///< Of starting and finishing an item.
-  int split;              ///< What a block loses if items are split at all.
-  int merge;              ///< Of merging one more piece.
+  int item;                      ///< Of starting and finishing an item.
+  int split;                     ///< What a block loses if items are split at all.
+  int merge;                     ///< Of merging one more piece.
+  int most_merged = kMaxBlocks;  ///< More pieces than this take no longer to merge.
+  /// An apportioned wide item of this many pieces is left to the narrow kernel to merge.
+  int least_merged_later = kMaxBlocks + 1;
   int least_piece;        ///< In steps.
   int spare_percent = 0;  ///< Of the blocks, how many can idle at no cost, as memory is the limit.
   int step_time;          ///< SM time of a step, in a unit that the two kernels share.
@@ -128,16 +145,19 @@ struct CostModel {
 /// What the schedule knows about one kernel.
 struct KernelPlan {
   WorkLists lists;
-  Request* requests;  ///< Scratch, one for each request.
-  int* first_items;   ///< Scratch, two for each request.
-  Vector<int, 2>*
-      item_summary;  ///< Scratch, one for each item: its entry in `first_items`, and its steps.
-  int blocks;        ///< 0 if the plan never launches this kernel.
+  // The schedule's scratch.
+  Request* requests;
+  Vector<int, 2>* first_items;  ///< For each request: among the early items, and the late ones.
+  int* item_requests;           ///< For each item.
+  i64* line;                    ///< For each item and one more: the cost of all before it.
+
+  int blocks;  ///< 0 if the plan never launches this kernel.
   int blocks_per_sm;
   int slots;          ///< For items that are split. With segments, two for each block follow them.
   int segment_steps;  ///< 0 if there are no segments.
-  int tile_rows;
-  int step_keys;  ///< For an item of one head. With 2^n heads, a step has 2^n times fewer.
+  Divisor tile_rows;
+  Divisor tile_keys;
+  int step_shift;  ///< A step has 2^step_shift tiles of keys, which an item's heads share out.
   int max_head_shift;
   int max_request_rows;  ///< Of the requests that go to this kernel, if it is the narrow one.
   CostModel cost;

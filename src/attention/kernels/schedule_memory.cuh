@@ -1,0 +1,96 @@
+// What a block of the schedule keeps in shared memory, and how it searches there.
+#pragma once
+
+#include "attention/kernels/batch.h"
+#include "attention/kernels/work.h"
+#include "device/block_scan.cuh"
+#include "device/ptx/memory.cuh"
+#include "device/types.h"
+
+namespace pagewarp::attn {
+
+using ScheduleScan = BlockScan<kScheduleThreads>;
+
+/// An array of the workspace whose first `kNear` entries lie in shared memory instead. The schedule
+/// is a chain of dependent reads, and each is ten times quicker there.
+template <class T, int kNear>
+struct Scratch {
+  SharedArray<T> near;
+  T* far;
+
+  PW_INLINE T operator[](int i) const { return i < kNear ? near[i] : ptx::load_global(far + i); }
+
+  PW_INLINE void set(int i, T value) const {
+    if (i < kNear) {
+      near.set(i, value);
+    } else {
+      ptx::store_global(far + i, value);
+    }
+  }
+};
+
+/// A place among the items' steps.
+struct alignas(8) Cut {
+  int item;
+  int step;
+};
+
+/// A cut that divides an item.
+struct alignas(16) Split {
+  int item;
+  int position;  ///< In the list, of the piece that follows.
+  u32 share;
+  int first_slot;  ///< Of the item's, if it has segments.
+};
+
+class ScheduleMemory {
+  static constexpr int kNearRequests = 1024;
+  static constexpr int kNearItems = 2560;
+
+  ptx::SharedAddress next_ = ptx::shared_base() + ScheduleScan::kSharedBytes;
+
+  template <class T>
+  PW_INLINE SharedArray<T> take(int count) {
+    const SharedArray<T> array{next_};
+    next_ = array.address(count);
+    return array;
+  }
+
+ public:
+  explicit PW_INLINE ScheduleMemory(const KernelPlan& plan)
+      : requests{take<Request>(kNearRequests), plan.requests},
+        first_items{take<Vector<int, 2>>(kNearRequests), plan.first_items},
+        item_requests{take<int>(kNearItems), plan.item_requests},
+        line{take<i64>(kNearItems), plan.line} {}
+
+  // One for each thread.
+  SharedArray<Split> splits = take<Split>(kScheduleThreads);
+  SharedArray<Cut> cuts = take<Cut>(kScheduleThreads);
+  SharedArray<int> run_begins = take<int>(kScheduleThreads);
+  SharedArray<int> first_blocks = take<int>(kScheduleThreads);
+  SharedArray<int> item_keys = take<int>(kScheduleThreads);
+  SharedArray<int> load_keys = take<int>(kScheduleThreads);
+  SharedArray<int> proposed_steps = take<int>(kScheduleThreads);
+  SharedArray<int> block_by_rank = take<int>(kScheduleThreads);
+
+  SharedArray<int> longest_steps = take<int>(4);  ///< One, and padding.
+
+  // As KernelPlan describes them.
+  Scratch<Request, kNearRequests> requests;
+  Scratch<Vector<int, 2>, kNearRequests> first_items;
+  Scratch<int, kNearItems> item_requests;
+  Scratch<i64, kNearItems> line;
+};
+
+/// The last index in [first, end) of which `holds` is true, or else `first`. It must be true of all
+/// before some index, and of none from there on.
+template <class Holds>
+PW_INLINE int last_where(int first, int end, Holds holds) {
+  PW_NO_UNROLL
+  for (int span = end - first; span > 1; span -= span >> 1) {
+    if (holds(first + (span >> 1))) first += span >> 1;
+  }
+  return first;
+}
+
+}  // namespace pagewarp::attn
