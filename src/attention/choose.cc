@@ -109,14 +109,17 @@ KernelChoice choose_narrow(const AttentionSpec& spec, const DeviceLimits& limits
   config.tile_keys =
       std::max(config.head_dim, config.value_dim) <= 64 && !is_fp8(config.kv_type) ? 32 : 16;
   config.kv_stages = 2;
+  // Beside larger queries and sums, too few registers would be left.
+  config.query_in_registers = (config.head_dim / 4) + (round_up(config.value_dim, 32) / 2) <= 144;
   while (!fits(config, limits)) config.math_warps /= 2;
   config.features = features;
   const int rows = std::min(spec.query_heads / spec.kv_heads * spec.max_query_len, kNarrowRows);
   return {.config = config,
           .max_head_shift = 3,
-          .cost = {.item = 4,
+          .cost = {.item = 16,
                    .split = 16,
                    .merge = ceil_div(rows, 8),
+                   .most_merged = kMostInOneLevel,
                    .least_piece = 1,
                    .spare_percent = 15,
                    .step_time = 68}};
@@ -163,6 +166,9 @@ Choice choose_kernels(const AttentionSpec& spec, const DeviceLimits& limits, u32
   Choice choice;
   if (group <= kNarrowRows && !spec.batch_invariant) choice.narrow = narrow;
   if (!choice.narrow || std::int64_t{group} * spec.max_query_len > kNarrowRows) choice.wide = wide;
+  if (choice.wide && choice.narrow) {
+    choice.wide->cost.least_merged_later = tuning.take("wide", "least_merged_later").value_or(16);
+  }
   // A wide Hopper block takes a whole SM, so the narrow kernel lands on those that it leaves.
   if (choice.wide && choice.narrow && limits.hopper_kernels && limits.sms > 1) {
     choice.shared_sms = std::min(limits.sms, kMaxBlocks / narrow.config.blocks_per_sm);

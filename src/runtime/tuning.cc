@@ -35,6 +35,7 @@ constexpr auto kAttentionFields = std::to_array<Range>({
     {"split_cost", 0, 4096},
     {"merge_cost", 0, 4096},
     {"least_piece", 1, 4096},
+    {"least_merged_later", 2, 4096},
     {"spare_percent", 0, 100},
     {"step_time", 1, 4096},
 });

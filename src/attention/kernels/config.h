@@ -116,7 +116,8 @@ struct KernelConfig {
 
   [[nodiscard]] constexpr int shared_bytes() const {
     if (kind == KernelKind::kNarrow) {
-      return math_warps * (keys().bytes_with_stored_ring(tile_keys, kv_stages) +
+      return math_warps * ((query_in_registers ? 0 : queries().operand_bytes(kNarrowRows)) +
+                           keys().bytes_with_stored_ring(tile_keys, kv_stages) +
                            values().bytes_with_stored_ring(tile_keys, kv_stages));
     }
     const int barriers_and_tasks = kind == KernelKind::kWideHopper ? 1024 : 0;

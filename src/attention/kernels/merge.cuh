@@ -51,11 +51,17 @@ PW_INLINE float* slot_of(const RunArgs& args, int slot) {
   return args.lists.partials + (i64{slot} * args.lists.slot_floats);
 }
 
-/// Counts this piece's arrival, after its stores and a barrier. True if it was the last.
-PW_INLINE bool arrives_last(const RunArgs& args, const Task& task, int counter) {
-  u32* address = args.lists.counters + (task.first_slot * kCountersPerSlot) + counter;
-  const auto last = static_cast<u32>(task.pieces - 1);
+/// Counts one of `count` arrivals at a slot's counter, after the stores and a barrier. True if it
+/// was the last.
+PW_INLINE bool arrives_last(const RunArgs& args, int slot, int counter, int count) {
+  u32* address = args.lists.counters + (slot * kCountersPerSlot) + counter;
+  const auto last = static_cast<u32>(count - 1);
   return ptx::count_arrival(address, last) == last;
+}
+
+/// The same for a task's piece, if all pieces are merged at once, and by this kernel.
+PW_INLINE bool arrives_last(const RunArgs& args, const Task& task, int counter) {
+  return task.merged_later == 0 && arrives_last(args, task.first_slot, counter, task.pieces);
 }
 
 }  // namespace pagewarp::attn

@@ -135,9 +135,7 @@ PW_INLINE void write_fragment(const RunArgs& args, const Task& task, int kv_head
 }
 
 /// One thread writes four finished columns of a row.
-PW_INLINE void write_columns(const RunArgs& args, const Task& task, RowPlace row, int column,
-                             RowTotal total, Vector<float, 4> sums) {
-  const RowResult result(args, task, row, total);
+PW_INLINE void write_columns(const RowResult& result, int column, Vector<float, 4> sums) {
   if (column == 0) result.store_lse();
   PW_UNROLL
   for (int i = 0; i < 4; ++i) sums.at[i] = result.value(sums.at[i], column + i);

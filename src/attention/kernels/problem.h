@@ -87,6 +87,8 @@ struct Problem {
   float scale;
   float soft_cap;
   bool lse_base2;
+  /// The stream's last kernel is of the same cascade, whose first has waited for all before it.
+  bool follows_level;
   Visibility visibility;
   PositionTensors positions;
   const float* alibi_slopes;  ///< Null for the standard ones. Adjacent, like `sinks`.

@@ -36,28 +36,38 @@ struct alignas(16) Task : WorkItem {
   Task() = default;
 
   /// With segments, it is number `segment` of the item's, and `piece` and `pieces` count segments.
-  PW_INLINE Task(const RunArgs& args, const WorkItem& item, int segment)
+  PW_INLINE Task(const RunArgs& args, const WorkItem& item, int segment, int tile_rows = kTileRows)
       : WorkItem(item), earlier_items_{} {
     const Problem& problem = args.problem;
     u32 faults = 0;
     request = problem.bound(kFeatures, request, request_index, LoadGlobal{}, faults);
     if (faults != 0 && ptx::thread_index() == 0) report(args, faults);
-    rows = clamp((request.query_len * problem.group.value) - first_row, 0, kTileRows);
+    rows = clamp((request.query_len * problem.group.value) - first_row, 0, tile_rows);
     if (rows == 0) request.kv_len = 0;
     positions = problem.positions_of(request, request_index, LoadGlobal{});
     first_token_ = problem.group.quotient(first_row);
     last_token_ = problem.group.quotient(first_row + greater(rows, 1) - 1);
 
     live = {0, request.kv_len};
-    const StepRange all =
-        StepRange::covering(reads_every_key(problem) ? live : find_keys(problem), step_keys());
-    const auto count = static_cast<u32>(all.count);
-    const auto begin = static_cast<int>(u64{share_begin} * count / kWholeShare);
-    steps = {all.first + begin, static_cast<int>(u64{share_end} * count / kWholeShare) - begin};
+    const StepRange all = StepRange::covering(find_keys(problem), step_keys());
+    steps = own_share(all);
     ends_item = true;
     shares_slots = pieces > 1;
     if constexpr (kConfig.segmented) narrow_to_segment(all, segment);
     if constexpr (kConfig.kind != KernelKind::kNarrow) steps.count -= next_step(problem, 0);
+  }
+
+  /// Whether a narrow task, which has its request's last token, has no range of keys to find.
+  static PW_INLINE bool reads_every_key(const Problem& problem) {
+    return !has_feature(kItemMask) && problem.visibility.window_left == kNoWindow &&
+           problem.positions.first_query == nullptr && problem.positions.queries == nullptr;
+  }
+
+  /// `plain` is what `reads_every_key` returns.
+  static PW_INLINE Task of_narrow(const RunArgs& args, const WorkItem& item, bool plain) {
+    u32 faults = 0;
+    (void)args.problem.bound(kFeatures, item.request, item.request_index, LoadGlobal{}, faults);
+    return plain && faults == 0 ? Task(args.problem, item) : Task(args, item, 0);
   }
 
   /// In the narrow kernel, the warps that share a head each take a tile of every step.
@@ -151,12 +161,23 @@ struct alignas(16) Task : WorkItem {
     return warp_min(least);
   }
 
-  /// The usual decode, for which there is nothing to find. A narrow tile has the request's last
-  /// token.
-  static PW_INLINE bool reads_every_key(const Problem& problem) {
-    return kConfig.kind == KernelKind::kNarrow && !kConfig.segmented && !has_feature(kItemMask) &&
-           problem.visibility.window_left == kNoWindow &&
-           problem.positions.first_query == nullptr && problem.positions.queries == nullptr;
+  /// The usual decode, whose request is in bounds and has all its rows in the tile.
+  PW_INLINE Task(const Problem& problem, const WorkItem& item)
+      : WorkItem(item),
+        rows(request.query_len * problem.group.value),
+        positions{nullptr, request.kv_len - request.query_len},
+        live{0, request.kv_len},
+        ends_item(true),
+        shares_slots(pieces > 1),
+        steps(own_share({0, static_cast<int>(ceil_div<u32>(request.kv_len, step_keys()))})),
+        first_token_(0),
+        last_token_(request.query_len - 1),
+        earlier_items_{} {}
+
+  [[nodiscard]] PW_INLINE StepRange own_share(StepRange all) const {
+    const auto count = static_cast<u32>(all.count);
+    const auto begin = static_cast<int>(u64{share_begin} * count / kWholeShare);
+    return {all.first + begin, static_cast<int>(u64{share_end} * count / kWholeShare) - begin};
   }
 
   /// Returns a range that covers every visible key, and notes what may be skipped within it.
@@ -199,18 +220,23 @@ struct alignas(16) Task : WorkItem {
   KeyRange earlier_items_;  ///< Between an item mask's prefix and the tile's first item.
 };
 
-/// Calls `work(task)` for each task of this block that has rows. Whole warps call it.
+/// Whether the workspace holds this plan's schedule. If not, a run's first kernel reports it.
+PW_INLINE bool is_scheduled(const RunArgs& args) {
+  const bool scheduled = ptx::load_global(&args.header->schedule_tag) == args.plan_tag;
+  if (!scheduled && !args.follows_wide && ptx::thread_index() == 0) {
+    ptx::store_global(&args.header->status, PlanStatus{args.plan_tag, kNotScheduled});
+  }
+  return scheduled;
+}
+
+/// Calls `work(task)` for each task of a wide kernel's block that has rows. Whole warps call it.
 template <class Work>
 PW_INLINE void for_each_task(const RunArgs& args, Work work) {
   const int block = ptx::block_index();
   const BlockWork* mine = args.lists.blocks + block;
-  const bool scheduled = ptx::load_global(&args.header->schedule_tag) == args.plan_tag;
   WarpRecord<WorkItem> item(&mine->first);
   WarpRecord<ItemRange> packed_range(&mine->range);
-  if (!scheduled) packed_range.zero();
-  if (!scheduled && !args.follows_wide && ptx::thread_index() == 0) {
-    ptx::store_global(&args.header->status, PlanStatus{args.plan_tag, kNotScheduled});
-  }
+  if (!is_scheduled(args)) packed_range.zero();
   PW_NO_UNROLL
   for (int done = 0, segment = 0;;) {
     // Both are unpacked before the test, or the first item's load would be put off until after it.
