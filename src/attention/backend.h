@@ -13,6 +13,12 @@ class Backend {
   virtual void schedule(const BatchIndex& batch, Visibility hint, Stream stream) = 0;
   /// `variant` is given if, and only if, the problem has the feature kVariant.
   virtual void run(const Problem& problem, const AttentionVariant* variant, Stream stream) = 0;
+
+  /// A run without a variant in two parts, between which other plans may have theirs. `start`
+  /// returns whether it has launched a kernel.
+  virtual bool start(const Problem& /*problem*/, Stream /*stream*/) { return false; }
+  virtual void finish(const Problem& problem, Stream stream) { run(problem, nullptr, stream); }
+
   virtual Status take_status(Stream stream) = 0;
 };
 

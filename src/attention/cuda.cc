@@ -101,22 +101,21 @@ class CudaBackend final : public Backend {
 
   void run(const Problem& problem, const AttentionVariant* variant, Stream stream) override {
     const Program& program = program_for(problem.features, variant);
-    RunArgs& args = args_.run;
-    args.problem = problem;
-    fold_scales(args);
-    args.follows_wide = false;
-    if (const auto& wide = program.choice.wide) {
-      args.lists = schedule_.wide.lists;
-      const bool hopper = wide->config.kind == KernelKind::kWideHopper;
-      if (hopper) describe_boxes(*wide);
-      device_.launch(program.kernels.front(), wide->blocks,
-                     hopper ? static_cast<void*>(&args_) : &args, stream);
-      args.follows_wide = true;
-    }
-    if (const auto& narrow = program.choice.narrow) {
-      args.lists = schedule_.narrow.lists;
-      device_.launch(program.kernels.back(), narrow->blocks, &args, stream);
-    }
+    set_problem(problem);
+    launch_wide(program, stream);
+    launch_narrow(program, stream);
+  }
+
+  bool start(const Problem& problem, Stream stream) override {
+    const Program& program = program_for(problem.features, nullptr);
+    set_problem(problem);
+    launch_wide(program, stream);
+    return program.choice.wide.has_value();
+  }
+
+  void finish(const Problem& problem, Stream stream) override {
+    set_problem(problem);
+    launch_narrow(program_for(problem.features, nullptr), stream);
   }
 
   Status take_status(Stream stream) override {
@@ -124,6 +123,32 @@ class CudaBackend final : public Backend {
   }
 
  private:
+  void set_problem(const Problem& problem) {
+    args_.run.problem = problem;
+    fold_scales(args_.run);
+  }
+
+  void launch_wide(const Program& program, Stream stream) {
+    const auto& wide = program.choice.wide;
+    if (!wide) return;
+    RunArgs& args = args_.run;
+    args.follows_wide = false;
+    args.lists = schedule_.wide.lists;
+    const bool hopper = wide->config.kind == KernelKind::kWideHopper;
+    if (hopper) describe_boxes(*wide);
+    device_.launch(program.kernels.front(), wide->blocks,
+                   hopper ? static_cast<void*>(&args_) : &args, stream);
+  }
+
+  void launch_narrow(const Program& program, Stream stream) {
+    const auto& narrow = program.choice.narrow;
+    if (!narrow) return;
+    RunArgs& args = args_.run;
+    args.follows_wide = program.choice.wide.has_value();
+    args.lists = schedule_.narrow.lists;
+    device_.launch(program.kernels.back(), narrow->blocks, &args, stream);
+  }
+
   const Program& program_for(u32 features, const AttentionVariant* variant) {
     for (const Program& program : programs_) {
       if (program.features == features && (variant == nullptr || program.variant == *variant))

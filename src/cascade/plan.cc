@@ -1,4 +1,4 @@
-// A cascade: one attention plan for each level, and a merge of the states that they leave.
+// A cascade: one back end of attention for each level, and a merge of the states that they leave.
 #include <algorithm>
 #include <array>
 #include <cstdint>
@@ -8,8 +8,11 @@
 #include <utility>
 #include <vector>
 
+#include "attention/backend.h"
 #include "attention/check_options.h"
 #include "attention/checks.h"
+#include "attention/cpu.h"
+#include "attention/cuda.h"
 #include "attention/plan_state.h"
 #include "attention/row_axes.h"
 #include "cascade/checks.h"
@@ -30,13 +33,19 @@ bool uses_positions(const AttentionOptions& options) {
   return options.window_left || options.alibi || options.alibi_slopes.given() || options.rope;
 }
 
+std::unique_ptr<attn::Backend> make_backend(const AttentionSpec& spec,
+                                            const TensorView& workspace) {
+  if (spec.device.kind == DeviceKind::kCpu) return attn::make_cpu_backend(spec);
+  return attn::make_cuda_backend(spec, workspace.data, workspace.shape[0]);
+}
+
 }  // namespace
 
 struct CascadePlan::State {
   State(const CascadeSpec& checked_spec, void* base, std::size_t bytes)
       : spec(checked_spec), workspace(cascade::lay_out_workspace(spec, base, bytes)) {
     for (int level = 0; level < spec.levels; ++level) {
-      plans.emplace_back(cascade::level_spec(spec, level), workspace.levels[level]);
+      backends.push_back(make_backend(cascade::level_spec(spec, level), workspace.levels[level]));
     }
     if (spec.attention.device.kind == DeviceKind::kCpu) return;
     gpu = &CudaDevice::get(spec.attention.device.index);
@@ -78,7 +87,8 @@ struct CascadePlan::State {
     }
   }
 
-  void run_level(int level, AttentionTensors tensors, AttentionOptions options, Stream stream) {
+  [[nodiscard]] attn::Problem problem_of(const Checker& check, int level, AttentionTensors tensors,
+                                         AttentionOptions options) const {
     const std::int64_t tokens = tensors.q.shape[0];
     const AttentionState state = state_of(level, tokens);
     tensors.out = state.out;
@@ -90,7 +100,25 @@ struct CascadePlan::State {
       options.tree_mask = {};
       if (uses_positions(options)) options.positions.queries = positions_of(level, tokens);
     }
-    plans[level].run(tensors, options, stream);
+    return attn::check_problem(check, cascade::level_spec(spec, level), tensors, options,
+                               batches[level].requests);
+  }
+
+  /// The wide kernels go first. The narrow ones need not wait for them, so they fill the SMs that
+  /// are left idle; the last level's, which has the requests' own keys, is the likeliest to have
+  /// work.
+  void run_levels(const Checker& check, const AttentionTensors& tensors,
+                  const AttentionOptions& options, Stream stream) const {
+    std::array<attn::Problem, cascade::kMaxLevels> problems;
+    for (int level = 0; level <= last(); ++level)
+      problems[level] = problem_of(check, level, tensors, options);
+    bool launched = false;
+    for (int level = 0; level <= last(); ++level)
+      launched |= backends[level]->start(problems[level], stream);
+    for (int level = last(); level >= 0; --level) {
+      problems[level].follows_level = launched || level < last();
+      backends[level]->finish(problems[level], stream);
+    }
   }
 
   /// `whole` is the run as one pass would see it.
@@ -127,7 +155,7 @@ struct CascadePlan::State {
   CascadeSpec spec;
   cascade::Workspace workspace;
   u32 plan_tag = attn::new_plan_tag();
-  std::vector<AttentionPlan> plans;
+  std::vector<std::unique_ptr<attn::Backend>> backends;
   CudaDevice* gpu = nullptr;
   Kernel place_kernel;
   std::vector<attn::BatchIndex> batches;  ///< Of the last schedule.
@@ -158,7 +186,7 @@ void CascadePlan::schedule(std::span<const CascadeLevel> levels, const ScheduleH
                std::to_string(state.spec.levels));
   }
   // All is checked before anything is enqueued, so that a refusal leaves the last schedule whole.
-  attn::check_visibility(check, hints.causal, hints.window_left);
+  const attn::Visibility hint = attn::check_visibility(check, hints.causal, hints.window_left);
   cascade::Placement placement{.level_count = state.spec.levels,
                                .tokens = state.spec.attention.max_query_tokens,
                                .positions = state.workspace.positions,
@@ -171,8 +199,8 @@ void CascadePlan::schedule(std::span<const CascadeLevel> levels, const ScheduleH
 
   state.place(placement, stream);
   for (int level = 0; level <= state.last(); ++level) {
-    const ScheduleHints own{hints.causal && level == state.last(), hints.window_left};
-    state.plans[level].schedule(levels[level].query_indptr, levels[level].kv, own, stream);
+    const attn::Visibility own{hint.causal && level == state.last(), hint.window_left};
+    state.backends[level]->schedule(placement.levels[level], own, stream);
   }
   state.batches.assign(std::begin(placement.levels),
                        std::begin(placement.levels) + state.spec.levels);
@@ -188,17 +216,14 @@ void CascadePlan::run(const AttentionTensors& tensors, const AttentionOptions& o
                                                   state.batches.back().requests);
   if (trace::enabled())
     trace::record_attention(state.spec.attention, state.batches, options, whole);
-  const trace::InnerRuns inner_runs;
-  for (int level = 0; level <= state.last(); ++level) {
-    state.run_level(level, tensors, options, stream);
-  }
+  state.run_levels(check, tensors, options, stream);
   state.merge_levels(whole, stream);
 }
 
 Status CascadePlan::take_status(Stream stream) {
   State& state = attn::live(Checker{"cascade.take_status"}, state_);
   Status status = state.take_refusal(stream) ? kStatusNotScheduled : kStatusOk;
-  for (AttentionPlan& plan : state.plans) status |= plan.take_status(stream);
+  for (const auto& backend : state.backends) status |= backend->take_status(stream);
   return status;
 }
 

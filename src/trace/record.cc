@@ -96,7 +96,6 @@ std::string batch_json(const attn::BatchIndex& batch) {
 
 void record_attention(const AttentionSpec& spec, std::span<const attn::BatchIndex> batches,
                       const AttentionOptions& options, const attn::Problem& problem) {
-  if (in_inner_runs()) return;
   const Positions& positions = options.positions;
   JsonList kind = start(batches.size() == 1 ? "attention" : "cascade", spec.device);
   kind.member("spec", spec_json(spec))

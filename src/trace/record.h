@@ -28,7 +28,7 @@ void record_merge(std::span<const AttentionState> states, const AttentionState& 
 
 void record_append(const AppendTensors& tensors, const AppendOptions& options);
 
-/// While one lives, its thread's attention and top-k are steps of a call with its own record.
+/// While one lives, its thread's top-k is a step of a call with its own record.
 class InnerRuns {
  public:
   InnerRuns();
