@@ -58,6 +58,10 @@ constexpr std::array<HopperTile, 8> kHopperTiles{{{128, true, 1},
                                                   {64, false, 2},
                                                   {64, false, 1}}};
 
+/// Whether 16-bit rows take several boxes, and end within a sector of 32 bytes. TMA is then slower
+/// than cp.async.
+bool splits_sectors(int dim) { return dim > 64 && dim % 16 != 0; }
+
 KernelChoice choose_wide_hopper(const AttentionSpec& spec, const DeviceLimits& limits,
                                 u32 features) {
   KernelConfig config = base_config(KernelKind::kWideHopper, spec, features);
@@ -84,8 +88,10 @@ KernelChoice choose_wide_hopper(const AttentionSpec& spec, const DeviceLimits& l
   // A third stage lets the loader reach the next task sooner.
   config.kv_stages = 3;
   if (!fits(config, limits)) config.kv_stages = 2;
+  const bool boxes_are_slow = !is_fp8(config.kv_type) &&
+                              (splits_sectors(config.head_dim) || splits_sectors(config.value_dim));
   return {.config = config,
-          .least_box_keys = 8,
+          .least_box_keys = boxes_are_slow ? config.tile_keys + 1 : 8,
           .cost = {.item = 6, .split = 16, .merge = 4, .least_piece = 2, .step_time = 100}};
 }
 

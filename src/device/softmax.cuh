@@ -17,6 +17,9 @@ constexpr float kLn2 = 0.69314718056F;
 constexpr int half_of(int i) { return (i >> 1) & 1; }
 constexpr int column_of(int i) { return (8 * (i >> 2)) + (i & 1); }
 
+/// Work on columns that are hidden from a whole warp is skipped in groups of this many.
+constexpr int kColumnGroup = 32;
+
 PW_INLINE float minus_infinity() { return ptx::float_from_bits(0xFF800000); }
 
 /// A row's weights are exp2(score - reference), with scores in base 2, and `sum` is their total.
@@ -52,29 +55,65 @@ class OnlineSoftmax {
 
   /// Looks at the scores' maximum first. It needs the fewest registers.
   PW_INLINE Rescale step(Scores& scores, const float (&scale)[2], Weights& weights) {
+    const Rescale rescale = settle(scores, scale);
+    take(scores, scale, weights);
+    return rescale;
+  }
+
+  /// If this is true in every lane, `settle` has nothing to do.
+  [[nodiscard]] PW_INLINE bool is_settled(const Scores& scores) const {
+    float top[2];
+    find_lane_tops(scores, top);
+    return !((top[0] > limit_[0]) | (top[1] > limit_[1]));
+  }
+
+  /// The first half of `step`, which has all of its branches.
+  PW_INLINE Rescale settle(Scores& scores, const float (&scale)[2]) {
     float top[2];
     find_lane_tops(scores, top);
     Rescale rescale{ptx::any_lane(top[0] > limit_[0] || top[1] > limit_[1]), {1, 1}};
     if (rescale.needed) move_references(scores, top, scale, {false, false}, rescale);
-    float sum[2];
-    weigh(scores, scale, sum, weights);
-    add(sum);
     return rescale;
   }
 
-  /// Assumes that the references still suit, and starts again if the weights come out too large.
-  /// That saves finding the maximum, but keeps the scores and the weights in registers together.
-  /// It writes `kEarly` operands of the weights, calls `free_rest`, and writes the others.
-  template <int kEarly, class Free>
-  PW_INLINE Rescale hopeful_step(Scores& scores, const float (&scale)[2], Weights& weights,
-                                 Free free_rest) {
+  /// The second half.
+  PW_INLINE void take(const Scores& scores, const float (&scale)[2], Weights& weights) {
     float sum[2];
+    weigh(scores, scale, sum, weights);
+    add(sum);
+  }
+
+  /// The first step, of which only the first `columns` may be visible. That is the same in all
+  /// lanes. Whole groups of kColumnGroup after them are not looked at.
+  PW_INLINE void first_step(Scores& scores, int columns, const float (&scale)[2],
+                            Weights& weights) {
+    float top[2];
+    find_lane_tops(scores, top, columns);
+    Rescale unused{};
+    move_references(scores, top, scale, {false, false}, unused);
+    PW_UNROLL
+    for (int i = 0; i < kCount / 2; ++i) weights[i / 4][i % 4] = 0;
+    weigh(scores, scale, lane_sum_, weights, columns);
+  }
+
+  /// Assumes that the references still suit, which saves finding the maximum, but keeps the scores
+  /// and the weights in registers together. It writes `kEarly` operands of the weights, calls
+  /// `free_rest`, and writes the others. `confirm` must follow, unless it returns true in every
+  /// lane and another `hope` comes next. Both take the `sum` that the last left, or zeros.
+  template <int kEarly, class Free>
+  PW_INLINE bool hope(const Scores& scores, const float (&scale)[2], float (&sum)[2],
+                      Weights& weights, Free free_rest) {
+    add(sum);
     weigh<0, 8 * kEarly>(scores, scale, sum, weights);
     free_rest();
     weigh<8 * kEarly, kCount>(scores, scale, sum, weights);
+    return suits(sum);
+  }
 
-    const bool unsettled = limit_[0] == minus_infinity() || limit_[1] == minus_infinity();
-    Rescale rescale{ptx::any_lane(unsettled || ptx::max(sum[0], sum[1]) > kLargestSum), {1, 1}};
+  /// Does the last step again if its weights came out too large.
+  PW_INLINE Rescale confirm(Scores& scores, const float (&scale)[2], float (&sum)[2],
+                            Weights& weights) {
+    Rescale rescale{ptx::any_lane(!suits(sum)), {1, 1}};
     if (rescale.needed) {
       float top[2];
       find_lane_tops(scores, top);
@@ -102,11 +141,19 @@ class OnlineSoftmax {
   /// Past this size, the rounding of reference * scale would show in the weights.
   static constexpr float kLargestOffset = 1024;
 
-  static PW_INLINE void find_lane_tops(const Scores& scores, float (&top)[2]) {
+  /// Whether value i begins a group of columns that lies past `columns`.
+  static PW_INLINE bool is_past(int i, int columns) {
+    return i > 0 && (2 * i) % kColumnGroup == 0 && 2 * i >= columns;
+  }
+
+  static PW_INLINE void find_lane_tops(const Scores& scores, float (&top)[2],
+                                       int columns = 2 * kCount) {
     float tops[8];
     PW_UNROLL
-    for (int i = 0; i < kCount; ++i)
+    for (int i = 0; i < kCount; ++i) {
+      if (is_past(i, columns)) break;
       tops[i % 8] = i < 8 ? scores[i] : ptx::max(tops[i % 8], scores[i]);
+    }
     PW_UNROLL
     for (int i = 0; i < 4; i += 2) {
       top[half_of(i)] =
@@ -116,9 +163,10 @@ class OnlineSoftmax {
 
   template <int kFirst = 0, int kEnd = kCount>
   PW_INLINE void weigh(const Scores& scores, const float (&scale)[2], float (&sum)[2],
-                       Weights& weights) const {
+                       Weights& weights, int columns = 2 * kCount) const {
     PW_UNROLL
     for (int i = kFirst; i < kEnd; i += 2) {
+      if (is_past(i, columns)) break;
       const int half = half_of(i);
       const float low = ptx::exp2(ptx::fma(scores[i], scale[half], offset_[half]));
       const float high = ptx::exp2(ptx::fma(scores[i + 1], scale[half], offset_[half]));
@@ -130,6 +178,11 @@ class OnlineSoftmax {
   PW_INLINE void add(const float (&sum)[2]) {
     lane_sum_[0] += sum[0];
     lane_sum_[1] += sum[1];
+  }
+
+  [[nodiscard]] PW_INLINE bool suits(const float (&sum)[2]) const {
+    return !((limit_[0] == minus_infinity()) | (limit_[1] == minus_infinity()) |
+             (ptx::max(sum[0], sum[1]) > kLargestSum));
   }
 
   /// A row that is `due` moves to its maximum even if that is within the headroom.

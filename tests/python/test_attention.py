@@ -200,6 +200,15 @@ def test_exact_mask(target, case, causal):
     check(target, replace(case, scores="zero", causal=causal))
 
 
+@every_kernel_set
+@pytest.mark.parametrize("scores", ["zero", "rising"])
+def test_diagonal_ends_in_every_group_of_columns(target, scores):
+    """Short requests, which leave a warpgroup without rows, alternate with longer ones."""
+    ends = (31, 32, 33, 64, 65, 96, 97, 128, 129, 161)
+    requests = [(20 + 9 * (i % 2), keys) for i, keys in enumerate(ends)]
+    check(target, Case(requests, heads=(3, 1), scores=scores))
+
+
 @cases(
     small=Case([(1, 1), (1, 3)], page_size=3),
     both_kernels=Case([(1, 17), (30, 131)]),

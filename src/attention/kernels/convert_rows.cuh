@@ -22,6 +22,8 @@ namespace pagewarp::attn {
 template <class AnyTile>
 class TileRows {
  public:
+  static constexpr bool kShared = true;
+
   PW_INLINE TileRows(AnyTile tile, int first_row)
       : first_(tile.base + (first_row * 128) + ((lane_index() & 7) * (128 + 16))) {}
 
@@ -47,6 +49,8 @@ class TileRows {
 /// The same for rows in global memory. Lane i points at row i, or holds null for zeros.
 class GlobalRows {
  public:
+  static constexpr bool kShared = false;
+
   explicit PW_INLINE GlobalRows(const u8* lane_source) {
     PW_UNROLL
     for (int i = 0; i < 4; ++i) {
@@ -88,6 +92,8 @@ class Converter {
         const int position = ptx::shuffle(facts.position, i + (lane_index() & 7));
         rotate(problem.rope, source, target, i, scale_of(facts, i), position);
       }
+    } else if constexpr (kWidensChunks && Source::kShared) {
+      widen_chunks<kCount>(source, target);
     } else {
       // The compiler cannot move a load past a store, so each group is read a turn ahead.
       Units units = read(source, 0);
@@ -113,6 +119,11 @@ class Converter {
   };
 
   static constexpr int kUnitBytes = 8 * element_bytes(kFrom);
+
+  /// Hopper's loading warps are short of time, so they read 16 bytes at once where rows allow.
+  static constexpr bool kWidensChunks = kConfig.kind == KernelKind::kWideHopper &&
+                                        AnySide::kStaged && !AnySide::kScaled &&
+                                        AnySide::kDim % 64 == 0;
 
   /// Which of the four lanes of a row this is.
   static PW_INLINE int part() { return lane_index() >> 3; }
@@ -140,6 +151,29 @@ class Converter {
     for (int j = 0; j < kLaneUnits; ++j) {
       if ((4 * j) + part() >= kPaddedUnits) break;
       target.store(rows, part() * 16, 4 * j * 16, convert(units.at[j], scale));
+    }
+  }
+
+  template <int kCount, class Source, class Target>
+  static PW_INLINE void widen_chunks(const Source& source, const Target& target) {
+    constexpr int kAcross = AnySide::kDim / 64;
+    constexpr int kChunks = kAcross * kCount / 8;
+    constexpr int kAhead = lesser(is_fp8(kScoreType) ? 4 : 2, kChunks);  // As registers allow.
+    const auto read_chunk = [&](int i) {
+      return source.template load<Vector<u32, 4>>(8 * (i / kAcross), part() * 16,
+                                                  64 * (i % kAcross));
+    };
+    Vector<u32, 4> chunks[kChunks];
+    PW_UNROLL
+    for (int i = 0; i < kAhead; ++i) chunks[i] = read_chunk(i);
+    PW_UNROLL
+    for (int i = 0; i < kChunks; ++i) {
+      PW_UNROLL
+      for (int word = 0; word < 4; word += 2) {
+        target.store(8 * (i / kAcross), part() * 32, (128 * (i % kAcross)) + (8 * word),
+                     convert({{chunks[i].at[word], chunks[i].at[word + 1]}}, 1));
+      }
+      if (i + kAhead < kChunks) chunks[i + kAhead] = read_chunk(i + kAhead);
     }
   }
 

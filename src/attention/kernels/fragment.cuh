@@ -38,20 +38,61 @@ class Fragment {
     return take_as_weights(scores, weights);
   }
 
-  /// The same, but faster after the first tile, at the price of registers. It calls `free_early`
-  /// before it writes the first `kEarly` operands of the weights, and `free_rest` before the
-  /// others.
+  // `weigh` in three parts, of which only the second has branches.
+
+  /// If this returns true in every lane, `settle` may be left out.
+  PW_INLINE bool score(const RunArgs& args, const Task& task, Scores& scores, int first_key) const {
+    scoring_.apply_options(args.problem, task, scores, first_key);
+    return !scoring_.on_edge(first_key) & (!Variant::kSoftmax || softmax_.is_settled(scores));
+  }
+
+  /// Hides what the rows do not see, and rescales `sums` if the references must move.
+  PW_INLINE void settle(Scores& scores, int first_key) {
+    scoring_.apply_range(scores, first_key);
+    if constexpr (Variant::kSoftmax) softmax_.settle(scores, scoring_.softmax_scale).apply(sums);
+  }
+
+  PW_INLINE void exponentiate(Scores& scores, Weights& weights) {
+    if constexpr (Variant::kSoftmax) {
+      softmax_.take(scores, scoring_.softmax_scale, weights);
+    } else {
+      take_as_weights(scores, weights);
+    }
+  }
+
+  [[nodiscard]] PW_INLINE Reach reach(int first_key) const { return scoring_.reach(first_key); }
+
+  /// `weigh` for the first tile, which often lies on the diagonal.
+  PW_INLINE void weigh_first(const RunArgs& args, const Task& task, Scores& scores, int first_key,
+                             Reach reach, Weights& weights) {
+    if constexpr (Variant::kSoftmax) {
+      scoring_.apply_options(args.problem, task, scores, first_key);
+      scoring_.apply_range(scores, first_key, reach);
+      softmax_.first_step(scores, reach.any, scoring_.softmax_scale, weights);
+    } else {
+      weigh(args, task, scores, first_key, weights);
+    }
+  }
+
+  /// `weigh` for later tiles: faster, at the price of registers. See OnlineSoftmax::hope. It calls
+  /// `free_early` before it writes the first `kEarly` operands of the weights, and `free_rest`
+  /// before the others.
   template <int kEarly, class FreeEarly, class FreeRest>
-  PW_INLINE Rescale weigh_hopefully(const RunArgs& args, const Task& task, Scores& scores,
-                                    int first_key, Weights& weights, FreeEarly free_early,
-                                    FreeRest free_rest) {
+  PW_INLINE bool hope(const RunArgs& args, const Task& task, Scores& scores, int first_key,
+                      float (&sum)[2], Weights& weights, FreeEarly free_early, FreeRest free_rest) {
     scoring_.apply(args.problem, task, scores, first_key);
     free_early();
     if constexpr (Variant::kSoftmax) {
-      return softmax_.hopeful_step<kEarly>(scores, scoring_.softmax_scale, weights, free_rest);
+      return softmax_.hope<kEarly>(scores, scoring_.softmax_scale, sum, weights, free_rest);
     }
     free_rest();
-    return take_as_weights(scores, weights);
+    take_as_weights(scores, weights);
+    return true;
+  }
+
+  PW_INLINE void confirm(Scores& scores, float (&sum)[2], Weights& weights) {
+    if constexpr (Variant::kSoftmax)
+      softmax_.confirm(scores, scoring_.softmax_scale, sum, weights).apply(sums);
   }
 
   /// Without softmax, every piece has the same reference, so merging just adds.

@@ -18,6 +18,12 @@ namespace pagewarp::attn {
 
 PW_INLINE Variant variant_of(const Problem& problem) { return {{problem.variant_arguments}}; }
 
+/// How many of a tile's first keys come before the visible range's end, for a fragment's rows.
+struct Reach {
+  int all;
+  int any;
+};
+
 /// For the two rows of a fragment that a thread has columns of. Whole warps call every member.
 class Scoring {
  public:
@@ -39,15 +45,45 @@ class Scoring {
 
   PW_INLINE void apply(const Problem& problem, const Task& task, float (&scores)[kScoreCount],
                        int first_key) const {
+    apply_options(problem, task, scores, first_key);
+    apply_range(scores, first_key);
+  }
+
+  PW_INLINE void apply_options(const Problem& problem, const Task& task,
+                               float (&scores)[kScoreCount], int first_key) const {
     const int lane_key = first_key + (2 * lane_in_quad());
     if constexpr (has_feature(kSoftCap)) cap(problem, scores);
     if constexpr (kScalesEarly) scale_and_bias(problem, scores, lane_key);
     if constexpr (has_feature(kVariant)) apply_variant(problem, scores, lane_key);
     if constexpr (has_feature(kAnyMask)) apply_masks(problem, task, scores, first_key);
+  }
 
-    const bool on_edge = first_key < greater(visible_[0].begin, visible_[1].begin) ||
-                         first_key + kTileKeys > lesser(visible_[0].end, visible_[1].end);
-    if (ptx::any_lane(on_edge)) hide_outside_range(scores, lane_key);
+  /// Whether the causal test, the window or the request's end hides any of the tile from this lane.
+  [[nodiscard]] PW_INLINE bool on_edge(int first_key) const {
+    return first_key < greater(visible_[0].begin, visible_[1].begin) ||
+           first_key + kTileKeys > lesser(visible_[0].end, visible_[1].end);
+  }
+
+  PW_INLINE void apply_range(float (&scores)[kScoreCount], int first_key) const {
+    if (!ptx::any_lane(on_edge(first_key))) return;
+    hide_after_range<0, kScoreCount>(scores, first_key);
+    hide_before_range(scores, first_key);
+  }
+
+  [[nodiscard]] PW_INLINE Reach reach(int first_key) const {
+    return {ptx::min_of_lanes(lesser(visible_[0].end, visible_[1].end)) - first_key,
+            ptx::max_of_lanes(greater(visible_[0].end, visible_[1].end)) - first_key};
+  }
+
+  /// The same, but it leaves out any group of columns but the first that no row reaches.
+  template <int kFirst = 0>
+  PW_INLINE void apply_range(float (&scores)[kScoreCount], int first_key, Reach reach) const {
+    constexpr int kEnd = lesser(kFirst + (kColumnGroup / 2), kScoreCount);
+    if constexpr (kFirst == 0) hide_before_range(scores, first_key);
+    if (2 * kEnd > reach.all) hide_after_range<kFirst, kEnd>(scores, first_key);
+    if constexpr (kEnd < kScoreCount) {
+      if (2 * kEnd < reach.any) apply_range<kEnd>(scores, first_key, reach);
+    }
   }
 
  private:
@@ -140,11 +176,17 @@ class Scoring {
     }
   }
 
-  PW_INLINE void hide_outside_range(float (&scores)[kScoreCount], int lane_key) const {
+  template <int kFirst, int kEnd>
+  PW_INLINE void hide_after_range(float (&scores)[kScoreCount], int first_key) const {
+    const int lane_key = first_key + (2 * lane_in_quad());
     PW_UNROLL
-    for (int i = 0; i < kScoreCount; ++i) {
+    for (int i = kFirst; i < kEnd; ++i) {
       if (column_of(i) >= visible_[half_of(i)].end - lane_key) scores[i] = hidden();
     }
+  }
+
+  PW_INLINE void hide_before_range(float (&scores)[kScoreCount], int first_key) const {
+    const int lane_key = first_key + (2 * lane_in_quad());
     if (!ptx::any_lane(lane_key < greater(visible_[0].begin, visible_[1].begin))) return;
     PW_UNROLL
     for (int i = 0; i < kScoreCount; ++i) {

@@ -26,9 +26,12 @@ namespace pagewarp::attn {
 
 constexpr int kMathGroups = kMathWarps / 4;
 static_assert(kMathGroups == 2 || kMathGroups == 3);
+/// FP8 queries of a small head leave registers to the loaders, who widen the values.
+constexpr bool kLightMath =
+    is_fp8(kScoreType) && greater(kHeadDim, kValueDim) <= 128 && kFeatures == 0;
 // They add up to what the block is launched with: 3 x 168, or 4 x 128.
-constexpr int kLoaderRegisters = kMathGroups == 2 ? 56 : 32;
-constexpr int kMathRegisters = kMathGroups == 2 ? 224 : 160;
+constexpr int kMathRegisters = kMathGroups == 3 ? 160 : kLightMath ? 216 : 224;
+constexpr int kLoaderRegisters = (kMathGroups == 3 ? 512 : 504) - (kMathGroups * kMathRegisters);
 
 /// The value product's first group. The softmax of so many keys nearly covers the second group.
 constexpr int kEarlySteps = ceil_div(kKeySteps, 4);
@@ -66,6 +69,11 @@ class MathGroup {
       memory_.queries.wait_until_full();
       const Task task = ptx::load_shared<Task>(memory_.task());
       if (task.rows == 0) break;
+      // A short tile after others keeps their pace, so that it goes on sharing their keys in L2.
+      if (task.first_row == 0 && (first_row_ & ~63) >= task.rows) {
+        sit_out(task);
+        continue;
+      }
       if constexpr (kConfig.query_in_registers) {
         load_operands(queries_, memory_.queries.tile(), first_row_);
         release_queries();
@@ -91,37 +99,68 @@ class MathGroup {
     issue_scores(scores);
     turns_.pass();
     fragment.start(args_, task, task.first_head, first_row_);
-    await_scores<0>(scores);
-    fragment.weigh(args_, task, scores, task.first_key(0), weights);  // The sums are still zero.
-
     int next = task.next_step(args_.problem, 1);
+    const Reach reach = fragment.reach(task.first_key(0));
+    await_scores<0>(scores, next >= task.steps.count);
+    fragment.weigh_first(args_, task, scores, task.first_key(0), reach, weights);
+
     if (next < task.steps.count) memory_.keys.wait_until_full();
+    // A step is done again outside the inner loop, so the usual path does not jump over that code.
     PW_NO_UNROLL
     while (next < task.steps.count) {
-      const int first_key = task.first_key(next);
-      next = task.next_step(args_.problem, next + 1);
-      turns_.wait();
-      issue_scores(scores);
-      issue_values(fragment, weights);
-      turns_.pass();
-      await_scores<2>(scores);
-      const auto free_early = [&] { await_early_values(weights); };
-      const auto free_rest = [&] {
-        // ptxas would move the wait for the values up past the arithmetic that is meant to overlap
-        // it. It does not move it past a loop, so the wait for the next keys stands here.
-        pin_weights(weights, 0, kEarlySteps);
-        if (next < task.steps.count) memory_.keys.wait_until_full();
-        await_values(fragment, weights);
-      };
-      const Rescale rescale = fragment.weigh_hopefully<kEarlySteps>(args_, task, scores, first_key,
-                                                                    weights, free_early, free_rest);
-      rescale.apply(fragment.sums);
+      float sum[2] = {0, 0};
+      PW_NO_UNROLL
+      while (!ptx::any_lane(!take_step(task, next, fragment, scores, sum, weights))) {
+      }
+      fragment.confirm(scores, sum, weights);
     }
 
-    if constexpr (!kConfig.query_in_registers) release_queries();
     issue_values(fragment, weights);
     await_early_values(weights);
     await_values(fragment, weights);
+  }
+
+  /// Takes step `next`, and advances it. True if there is another, and this needs no second look.
+  PW_INLINE bool take_step(const Task& task, int& next, Fragment& fragment, Scores& scores,
+                           float (&sum)[2], Weights& weights) {
+    const int first_key = task.first_key(next);
+    next = task.next_step(args_.problem, next + 1);
+    const bool more = next < task.steps.count;
+    turns_.wait();
+    issue_scores(scores);
+    issue_values(fragment, weights);
+    turns_.pass();
+    await_scores<2>(scores, !more);
+    const auto free_early = [&] { await_early_values(weights); };
+    const auto free_rest = [&] {
+      // ptxas would move the wait for the values up past the arithmetic that is meant to overlap
+      // it. It does not move it past a loop, so the wait for the next keys stands here.
+      pin_weights(weights, 0, kEarlySteps);
+      if (more) memory_.keys.wait_until_full();
+      await_values(fragment, weights);
+    };
+    return more & fragment.hope<kEarlySteps>(args_, task, scores, first_key, sum, weights,
+                                             free_early, free_rest);
+  }
+
+  /// A warpgroup without rows only passes on its tiles and its turns.
+  PW_INLINE void sit_out(const Task& task) {
+    release_queries();
+    PW_NO_UNROLL
+    for (int step = 0; step < task.steps.count; step = task.next_step(args_.problem, step + 1)) {
+      turns_.wait();
+      turns_.pass();
+      if (step > 0) skip(memory_.values);
+      skip(memory_.keys);
+    }
+    if (task.steps.count > 0) skip(memory_.values);
+  }
+
+  template <class AnyRing>
+  static PW_INLINE void skip(AnyRing& ring) {
+    ring.wait_until_full();
+    ptx::sync_warp();
+    ring.release();
   }
 
   PW_INLINE void release_queries() {
@@ -145,10 +184,11 @@ class MathGroup {
   }
 
   template <int kPending>
-  PW_INLINE void await_scores(Scores& scores) {
+  PW_INLINE void await_scores(Scores& scores, bool last) {
     ptx::wgmma_wait<kPending>();
     ptx::pin_registers(scores);
     memory_.keys.release();
+    if (!kConfig.query_in_registers && last) memory_.queries.release();
   }
 
   static PW_INLINE void pin_weights(Weights& weights, int first, int end) {
