@@ -100,13 +100,14 @@ KernelChoice choose_wide_portable(const AttentionSpec& spec, const DeviceLimits&
   KernelConfig config = base_config(KernelKind::kWidePortable, spec, kLargestFeatures);
   config.math_warps = 4;
   config.fragments = std::max(config.head_dim, config.value_dim) <= 128 ? 2 : 1;
-  config.tile_keys = 64;
+  config.tile_keys = 32;  // The scores of 64 leave no registers to load operands ahead.
+  config.kv_stages = 2;
   config.blocks_per_sm = 2;
-  if (!fits(config, limits)) config.tile_keys = 32;
+  if (!fits(config, limits)) config.kv_stages = 1;
   if (!fits(config, limits)) config.blocks_per_sm = 1;
   config.features = features;
   return {.config = config,
-          .cost = {.item = 8, .split = 16, .merge = 4, .least_piece = 2, .step_time = 100}};
+          .cost = {.item = 16, .split = 32, .merge = 8, .least_piece = 4, .step_time = 100}};
 }
 
 KernelChoice choose_narrow(const AttentionSpec& spec, const DeviceLimits& limits, u32 features) {

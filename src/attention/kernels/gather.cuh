@@ -28,11 +28,15 @@ struct KeyPlace {
             live ? task.request.kv_start + (key - (index * args.page_size.value)) : -1};
   }
 
+  [[nodiscard]] PW_INLINE bool in_cache(const RunArgs& args) const {
+    return static_cast<u32>(page) < static_cast<u32>(args.problem.cache_pages);
+  }
+
   /// Whether the key can be read. A page outside the cache is reported.
   [[nodiscard]] PW_INLINE bool check(const RunArgs& args) const {
-    const bool in_cache = static_cast<u32>(page) < static_cast<u32>(args.problem.cache_pages);
-    if (slot >= 0 && !in_cache) report(args, kBadPageId);
-    return slot >= 0 && in_cache;
+    const bool known = in_cache(args);
+    if (slot >= 0 && !known) report(args, kBadPageId);
+    return slot >= 0 && known;
   }
 };
 
