@@ -58,6 +58,10 @@ constexpr std::array<HopperTile, 8> kHopperTiles{{{128, true, 1},
                                                   {64, false, 2},
                                                   {64, false, 1}}};
 
+/// Whether 16-bit rows take several boxes, and end within a sector of 32 bytes. TMA is then slower
+/// than cp.async.
+bool splits_sectors(int dim) { return dim > 64 && dim % 16 != 0; }
+
 KernelChoice choose_wide_hopper(const AttentionSpec& spec, const DeviceLimits& limits,
                                 u32 features) {
   KernelConfig config = base_config(KernelKind::kWideHopper, spec, features);
@@ -84,8 +88,10 @@ KernelChoice choose_wide_hopper(const AttentionSpec& spec, const DeviceLimits& l
   // A third stage lets the loader reach the next task sooner.
   config.kv_stages = 3;
   if (!fits(config, limits)) config.kv_stages = 2;
+  const bool boxes_are_slow = !is_fp8(config.kv_type) &&
+                              (splits_sectors(config.head_dim) || splits_sectors(config.value_dim));
   return {.config = config,
-          .least_box_keys = 8,
+          .least_box_keys = boxes_are_slow ? config.tile_keys + 1 : 8,
           .cost = {.item = 6, .split = 16, .merge = 4, .least_piece = 2, .step_time = 100}};
 }
 
@@ -94,13 +100,14 @@ KernelChoice choose_wide_portable(const AttentionSpec& spec, const DeviceLimits&
   KernelConfig config = base_config(KernelKind::kWidePortable, spec, kLargestFeatures);
   config.math_warps = 4;
   config.fragments = std::max(config.head_dim, config.value_dim) <= 128 ? 2 : 1;
-  config.tile_keys = 64;
+  config.tile_keys = 32;  // The scores of 64 leave no registers to load operands ahead.
+  config.kv_stages = 2;
   config.blocks_per_sm = 2;
-  if (!fits(config, limits)) config.tile_keys = 32;
+  if (!fits(config, limits)) config.kv_stages = 1;
   if (!fits(config, limits)) config.blocks_per_sm = 1;
   config.features = features;
   return {.config = config,
-          .cost = {.item = 8, .split = 16, .merge = 4, .least_piece = 2, .step_time = 100}};
+          .cost = {.item = 16, .split = 32, .merge = 8, .least_piece = 4, .step_time = 100}};
 }
 
 KernelChoice choose_narrow(const AttentionSpec& spec, const DeviceLimits& limits, u32 features) {
