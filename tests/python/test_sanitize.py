@@ -51,6 +51,16 @@ def test_cases_with_nothing_to_corrupt(target, scene):
 
 @pytest.mark.only("sim")
 @pytest.mark.kernel_sets("hopper")
+@pytest.mark.parametrize("scene", ["attention-lists", "mla-fp8-lists", "gemm-block-clusters"])
+def test_barriers_count_right_when_every_lane_arrives(target, scene, monkeypatch, pytestconfig):
+    if not (scene == "attention-lists" or pytestconfig.getoption("full")):
+        pytest.skip("needs --full")
+    monkeypatch.setenv("PAGEWARP_KERNEL_DIR", str(ROOT / "tools" / "racecheck"))
+    Trial(target, by_name(FAMILIES)[scene]()).assert_recovers()
+
+
+@pytest.mark.only("sim")
+@pytest.mark.kernel_sets("hopper")
 def test_the_cases_launch_every_kernel(target, tmp_path):
     """With the SMs of an H100, which decide whether a product is split."""
     logger, simulator = tmp_path / "launch_log.so", target.library
