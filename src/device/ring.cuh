@@ -51,7 +51,7 @@ class Ring {
   PW_INLINE ptx::SharedAddress publish_after(int bytes) {
     const ptx::SharedAddress barrier = full_barrier();
     if (lane_index() == 0) ptx::mbarrier_arrive_expecting(barrier, bytes);
-    if (lane_index() > 0 && lane_index() < kArrivingLanes) ptx::mbarrier_arrive(barrier);
+    if (kArrivingLanes > 1 && lane_index() > 0) arrive_as_warp(barrier);
     ptx::sync_warp();
     advance();
     return barrier;

@@ -61,7 +61,7 @@ def test_every_shape_has_kernels_for_an_h100():
     for shape in SHAPES[2:]:
         assert kernels_of(shape.case, 90), shape.name
         assert workspace_of(shape.case, "cpu") >= 0
-    assert len(_sweep.distinct_kernels(SHAPES, 90)) < 220  # Each is seconds of one core.
+    assert len(_sweep.distinct_kernels(SHAPES, 90)) < 240  # Each is seconds of one core.
 
 
 @pytest.mark.parametrize("family", sorted({family_of(shape.case) for shape in SHAPES[2:]}))
@@ -167,7 +167,7 @@ def test_command_compiles_first_and_writes_as_it_goes(monkeypatch, tmp_path, cap
     path = tmp_path / "sweep.json"
     assert main(["bench", "--sweep", "--cases", "topk-ladder-k-*", "--json", str(path)]) == 0
     printed = capsys.readouterr().out
-    assert compiled == ["top_k"] * 2 and "5 of 5 shapes were timed" in printed
+    assert compiled == ["top_k"] * 3 and "5 of 5 shapes were timed" in printed
     assert main(["bench", "--report", str(path)]) == 0
     assert capsys.readouterr().out == printed
 

@@ -173,6 +173,14 @@ def test_queries_past_q_are_dropped(target, forced_splits):
     case.check(plan, status=Status.BAD_QUERY_RANGE, dropped=[1])
 
 
+@pytest.mark.parametrize("requests", [6, 8, 300])
+def test_queries_past_q_are_reported_from_a_later_task_of_a_block(target, requests):
+    case = Dense(target, [(1, 5)] * requests)
+    case.query_indptr[-1] = case.tokens + 1
+    plan = case.schedule(case.make_plan(max_query_tokens=2 * requests, max_query_len=3))
+    case.check(plan, status=Status.BAD_QUERY_RANGE, dropped=[requests - 1])
+
+
 @pytest.mark.only("sim", "gpu")
 def test_schedule_of_another_plan_is_refused(target, forced_splits):
     case = Dense(target, [(1, 300)])

@@ -44,6 +44,14 @@ def test_total_runs_for_a_row_that_sees_no_key(target):
     assert lse.isfinite().all()
 
 
+@pytest.mark.only("gpu")
+def test_a_request_with_no_keys_has_the_same_positions_in_both_kernels(target):
+    variant = Variant("float output(float, int, float, Place at) { return at.position; }")
+    step = Step(target, Batch(Case([(1, 0), (30, 0)], variant=variant)))
+    step.enqueue()
+    assert step.results()[0][:31, 0, 0].tolist() == [0, *range(30)]
+
+
 def lookups(length):
     """Reads tensors of every type from 7 before their starts, and past their ends if short."""
     generator = torch.Generator().manual_seed(length)

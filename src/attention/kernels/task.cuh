@@ -165,7 +165,7 @@ struct alignas(16) Task : WorkItem {
   PW_INLINE Task(const Problem& problem, const WorkItem& item)
       : WorkItem(item),
         rows(request.query_len * problem.group.value),
-        positions{nullptr, request.kv_len - request.query_len},
+        positions{nullptr, request.kv_len > 0 ? request.kv_len - request.query_len : 0},
         live{0, request.kv_len},
         ends_item(true),
         shares_slots(pieces > 1),

@@ -19,6 +19,19 @@ PW_INLINE void mbarrier_arrive(SharedAddress barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+/// The last arrival of the phase of this parity. It also looks at the phase's end, which PTX asks
+/// some thread to do before the next arrival, so nobody has to wait for it.
+PW_INLINE void mbarrier_complete(SharedAddress barrier, u32 parity) {
+  asm volatile(
+      "{\n"
+      ".reg .pred done;\n"
+      "mbarrier.arrive.shared::cta.b64 _, [%0];\n"
+      "mbarrier.test_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "}" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
 /// One arrival that also makes the phase wait for `bytes` more bytes of TMA.
 PW_INLINE void mbarrier_arrive_expecting(SharedAddress barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)

@@ -132,10 +132,7 @@ class Stage {
   PW_INLINE void wait_until_weighed() const { ptx::mbarrier_wait(weighed(), parity_); }
 
   /// One thread calls this, once every value warp has done with the stage and its factors.
-  PW_INLINE void mark_used() const {
-    ptx::mbarrier_arrive(used());
-    wait_until_used();  // PTX wants every phase waited for, and the score warps skip most.
-  }
+  PW_INLINE void mark_used() const { ptx::mbarrier_complete(used(), parity_); }
   PW_INLINE void wait_until_used() const { ptx::mbarrier_wait(used(), parity_); }
 
  private:

@@ -76,7 +76,7 @@ PW_INLINE Group load_group(const RunArgs& args, int index) {
   }
   Group group = ptx::load_global(args.listed.groups + index);
   if (group.request.query_len > problem.query_tokens - group.request.query_start) {
-    if (lane_index() == 0) report(args, attn::kBadQueryRange);
+    report(args, attn::kBadQueryRange);  // By every lane, as each may have a group of its own.
     group.request.query_len = 0;
   }
   return group;

@@ -97,7 +97,9 @@ PW_INLINE void load_run(const Args& args) {
     args.which == Case::kTmaCopy
         ? ptx::tma_copy(target, args.in + 4, bytes, barrier(0))
         : ptx::tma_copy(target, args.in + 4, bytes, barrier(0), ptx::streaming_policy());
+    ptx::mbarrier_complete(barrier(1), 0);
   }
+  ptx::mbarrier_wait(barrier(1), 0);
   ptx::mbarrier_wait(barrier(0), 0);
   write_shared(args, args.target_offset);
 }

@@ -29,6 +29,11 @@ inline void mbarrier_wait(SharedAddress barrier, u32 parity, PW_SITE) {
   sim::mbarrier_wait(barrier, parity, site);
 }
 
+inline void mbarrier_complete(SharedAddress barrier, u32 parity, PW_SITE) {
+  sim::mbarrier_arrive(barrier, 0, site);
+  sim::mbarrier_wait(barrier, parity, site);
+}
+
 inline void fence_async_proxy(PW_SITE) { sim::fence_async_proxy(site); }
 
 }  // namespace pagewarp::ptx
