@@ -46,8 +46,14 @@ def python_lines(name):
             yield f"{path}: {'str' if key == '__version__' else _literal(value)}"
 
 
+def _is_public(kind):
+    """A class of a private module is public only if the package exports it."""
+    exported = getattr(importlib.import_module("pagewarp"), kind.__name__, None) is kind
+    return exported or "._" not in f"{kind.__module__}.{kind.__name__}"
+
+
 def _class_lines(path, kind):
-    bases = [base.__name__ for base in kind.__bases__ if base.__name__[0] != "_"]
+    bases = [base.__name__ for base in kind.__bases__ if _is_public(base)]
     yield f"{path}: class({', '.join(name for name in bases if name not in ('object', 'Generic'))})"
     if issubclass(kind, enum.Enum):
         yield from (f"{path}.{key}: {each.value!r}" for key, each in kind.__members__.items())
