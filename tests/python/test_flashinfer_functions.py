@@ -322,6 +322,12 @@ def test_batch_attention(device, spare_pages):
         )
     with pytest.raises(ValueError, match="q has 5 rows"):
         wrapper.run(batch.q[:5], batch.cache)
+    wrapper.plan(*(x.to(torch.uint32) for x in index), HEADS, KV_HEADS, DIM, DIM, PAGE, True, SCALE)
+    assert_close(wrapper.run(batch.q, batch.cache), batch.exact())
+    with pytest.raises(TypeError, match="kv_len_arr has dtype"):
+        wrapper.plan(*index[:3], batch.seq_lens.float(), HEADS, KV_HEADS, DIM, DIM, PAGE)
+    with pytest.raises(ValueError, match="the last call of plan failed"):
+        wrapper.run(batch.q, batch.cache)
 
 
 def plan_cascade(wrapper, batch, levels, **options):
@@ -373,6 +379,8 @@ def test_a_cascade_in_graph_mode(device):
     batch.query_lens = [50, 1]
     with pytest.raises(ValueError, match="max_query_tokens"):
         plan_cascade(wrapper, batch, 2)
+    with pytest.raises(ValueError, match="the last call of plan failed"):
+        wrapper.run(batch.q, batch.cache)
 
 
 @pytest.mark.parametrize("form", ["none", "mask", "packed_mask"])
@@ -427,6 +435,8 @@ def test_block_sparse_positions_and_refusals():
         wrapper.plan(*matrix, block_mask=torch.ones(1))
     with pytest.raises(ValueError, match="indices go from 1 to 3"):
         wrapper.plan(matrix[0], ints("cpu", [1, 3]), *matrix[2:])
+    with pytest.raises(ValueError, match="the last call of plan failed"):
+        wrapper.run(q, k, v)
 
 
 # ---- Merges

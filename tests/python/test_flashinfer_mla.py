@@ -218,6 +218,8 @@ def test_wrapper_refusals(target, device):
         wrapper.plan(*batch.lists(), *batch.settings()[:5])
     with pytest.raises(ValueError, match="lse_mode is 'ln'; it must be"):
         wrapper.plan(*batch.lists(), *batch.settings(), lse_mode="ln")
+    with pytest.raises(ValueError, match="the last call of plan failed"):
+        wrapper.run(*batch.parts())
 
 
 def test_append_with_no_rotary_channels(device):

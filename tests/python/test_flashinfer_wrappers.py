@@ -401,6 +401,17 @@ def test_mistakes(cpu, kind):
         step.wrapper.run(step.q.half(), *step.kv)
 
 
+@every_kind
+def test_nothing_runs_on_half_of_a_failed_plan(cpu, kind):
+    step = Step(cpu, kind).plan()
+    with pytest.raises(TypeError, match="indptr has dtype"):
+        step.plan([tensor.float() for tensor in step.tensors()], sm_scale=9.0)
+    for run in (step.run, lambda: step.wrapper.forward(step.q, *step.kv)):
+        with pytest.raises(ValueError, match="the last call of plan failed"):
+            run()
+    step.check(step.plan().run())
+
+
 def test_what_graph_mode_freezes(cpu):
     with pytest.raises(ValueError, match="qo_indptr_buf is None"):
         Step(cpu, "ragged", use_cuda_graph=True)

@@ -9,7 +9,7 @@ import torch
 
 from pagewarp._attention import PageLists, RaggedKV
 from pagewarp._options import Mask
-from pagewarp.flashinfer import _batch, _common, _planned, _plans, _upload
+from pagewarp.flashinfer import _batch, _common, _failed_plan, _planned, _plans, _upload
 from pagewarp.flashinfer._batch import Batch
 from pagewarp.flashinfer._common import Cache, DType, Scale
 from pagewarp.flashinfer._plans import Shape, SizedPlan
@@ -17,7 +17,7 @@ from pagewarp.flashinfer._plans import Shape, SizedPlan
 VARIANTS = "FlashInfer's variant structs do not compile here; use pagewarp.Variant"
 
 
-class IndexOwner:
+class IndexOwner(_failed_plan.Planner):
     """Brings the index tensors of `plan` to the device, and in graph mode into fixed buffers."""
 
     def __init__(self, float_workspace_buffer: torch.Tensor, use_cuda_graph: bool) -> None:
@@ -194,6 +194,8 @@ class Wrapper(IndexOwner):
 
     def _plan_for(self, rows: int) -> SizedPlan:
         """Checks the rows of `q` against the plan, and grows it if it could not know them."""
+        if self._plan_failed:
+            _failed_plan.refuse(self._run_name)
         plan, tokens = self._plan, self._tokens
         if plan is None:
             raise ValueError(f"{self._run_name}: there is no plan yet; call plan first")
@@ -226,7 +228,7 @@ class Wrapper(IndexOwner):
         """`options` has the rarer native keywords, and is changed."""
         plan = self._plan
         rows = q.shape[0]
-        if plan is None or rows != self._tokens:
+        if plan is None or rows != self._tokens or self._plan_failed:
             plan = self._plan_for(rows)
         scale = options.pop("scale", self._sm_scale) if options else self._sm_scale
         if type(q_scale) is float:  # Folding it in keeps the native call on its fast path.

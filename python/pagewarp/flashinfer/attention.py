@@ -5,14 +5,14 @@ from __future__ import annotations
 import torch
 
 from pagewarp._attention import AttentionPlan, BlockTable, PageLists
-from pagewarp.flashinfer import _common, _planned
+from pagewarp.flashinfer import _common, _failed_plan, _planned, _upload
 from pagewarp.flashinfer._common import Cache, DType, Scale
 from pagewarp.flashinfer.prefill import BatchAttentionWithAttentionSinkWrapper
 
 __all__ = ["BatchAttention", "BatchAttentionWithAttentionSinkWrapper"]
 
 
-class BatchAttention:
+class BatchAttention(_failed_plan.Planner):
     """Paged attention for any mix of query lengths.
 
     Unlike FlashInfer, it takes only the workspace that its plan needs, and gives bfloat16 for FP8
@@ -24,6 +24,7 @@ class BatchAttention:
         self.device = torch.device(device)
         self._plan = _planned.KeptPlan(AttentionPlan)
 
+    @_failed_plan.recorded
     def plan(
         self,
         qo_indptr: torch.Tensor,
@@ -45,8 +46,11 @@ class BatchAttention:
         """Schedules a batch. `kv_len_arr` counts tokens. The soft cap is that of each `run`."""
         operation = "BatchAttention.plan"
         _common.refuse(operation, _common.NO_PROFILER, use_profiler=use_profiler)
-        query_bounds = qo_indptr.cpu()
-        kv = self._kv_index(operation, kv_indptr.cpu(), kv_indices, kv_len_arr.cpu(), page_size)
+        lengths = {"qo_indptr": qo_indptr, "kv_indptr": kv_indptr, "kv_len_arr": kv_len_arr}
+        query_bounds, indptr, kv_lens = (
+            _upload.as_int32(operation, name, tensor).cpu() for name, tensor in lengths.items()
+        )
+        kv = self._kv_index(operation, indptr, kv_indices, kv_lens, page_size)
         plan = self._plan.fit(
             query_heads=num_qo_heads,
             kv_heads=num_kv_heads,
@@ -83,6 +87,8 @@ class BatchAttention:
         operation = "BatchAttention.run"
         _common.refuse(operation, _common.NO_PROFILER, profiler_buffer=profiler_buffer)
         _common.refuse(operation, _common.NVFP4, kv_cache_sf=kv_cache_sf)
+        if self._plan_failed:
+            _failed_plan.refuse(operation)
         plan = self._plan.get(operation)
         _planned.check_rows(operation, q, self._rows)
         k, v = _common.split_cache(operation, kv_cache, self._kv_layout, "kv_cache")

@@ -10,7 +10,7 @@ import torch
 from pagewarp import _merge
 from pagewarp._attention import AttentionPlan, PageLists
 from pagewarp._cascade import CascadePlan
-from pagewarp.flashinfer import _common, _planned
+from pagewarp.flashinfer import _common, _failed_plan, _planned
 from pagewarp.flashinfer._common import Cache, DType
 
 __all__ = [
@@ -95,7 +95,7 @@ def _merged(states: list[State], dtype: torch.dtype) -> State:
     return _merge.merge_states(outs, lses, out=v.new_empty(v.shape, dtype=dtype), lse_base2=True)
 
 
-class MultiLevelCascadeAttentionWrapper:
+class MultiLevelCascadeAttentionWrapper(_failed_plan.Planner):
     """Attention for requests that share prefixes, with 1 to 8 levels.
 
     Unlike FlashInfer, positions run on from one level to the next, so a window, RoPE and ALiBi
@@ -144,6 +144,7 @@ class MultiLevelCascadeAttentionWrapper:
         """Has nothing to compile: every kernel takes keys and values with strides of their own."""
         _planned.check_stride_variant(variant)
 
+    @_failed_plan.recorded
     def plan(
         self,
         qo_indptr_arr: Tensors,
@@ -209,6 +210,8 @@ class MultiLevelCascadeAttentionWrapper:
     def run(self, q: torch.Tensor, paged_kv_cache: Cache) -> torch.Tensor:
         """Returns the output, which is bfloat16 for FP8 queries."""
         operation = "MultiLevelCascadeAttentionWrapper.run"
+        if self._plan_failed:
+            _failed_plan.refuse(operation)
         plan = self._plan.get(operation)
         _planned.check_rows(operation, q, self._rows)
         k, v = _common.split_cache(operation, paged_kv_cache, self._kv_layout)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pagewarp.flashinfer import _common, _restated
+from pagewarp.flashinfer import _common, _failed_plan, _restated
 from pagewarp.flashinfer._batch import Batch
 from pagewarp.flashinfer._common import APPROXIMATE, Cache, DType, Scale
 from pagewarp.flashinfer._mla_plan_free import (
@@ -84,6 +84,7 @@ class BatchDecodeWithPagedKVCacheWrapper(Wrapper):
     def resolved_backend(self) -> str:
         return "pagewarp"
 
+    @_failed_plan.recorded
     def plan(
         self,
         indptr: torch.Tensor,
@@ -298,6 +299,7 @@ class BatchDecodeWithAttentionSinkWrapper(BatchDecodeWithPagedKVCacheWrapper):
         super().__init__(float_workspace_buffer, kv_layout, backend=backend, **kwargs)
 
 
+@_failed_plan.recorded
 def fast_decode_plan(
     self: BatchDecodeWithPagedKVCacheWrapper,
     indptr: torch.Tensor,

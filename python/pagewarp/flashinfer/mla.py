@@ -12,7 +12,7 @@ import torch
 from pagewarp._attention import BlockTable, PageLists
 from pagewarp._mla import MlaPlan
 from pagewarp._mla_cache import MlaCache
-from pagewarp.flashinfer import _common, _mla_arguments, _planned, _upload
+from pagewarp.flashinfer import _common, _failed_plan, _mla_arguments, _planned, _upload
 from pagewarp.flashinfer._common import APPROXIMATE, NO_PROFILER, Cache, DType, Scale
 from pagewarp.flashinfer._mla_plan_free import (
     trtllm_batch_decode_with_kv_cache_mla,
@@ -113,6 +113,7 @@ class BatchMLAPagedAttentionWrapper(IndexOwner):
         self._cached_module = SimpleNamespace(plan=_FastPlan(self))
         self._plan = _planned.KeptPlan(MlaPlan)
 
+    @_failed_plan.recorded
     def plan(
         self,
         qo_indptr: torch.Tensor | None = None,
@@ -223,6 +224,8 @@ class BatchMLAPagedAttentionWrapper(IndexOwner):
         _common.refuse(operation, _mla_arguments.HALF_OUTPUT, o_scale=o_scale)
         if skip_softmax_threshold_scale_factor:
             _common.unsupported(operation, "skip_softmax_threshold_scale_factor", APPROXIMATE)
+        if self._plan_failed:
+            _failed_plan.refuse(operation)
         plan = self._plan.get(operation)
         q, q_rope = self._parts(
             "query", (q_nope, q_pe) if query is None else query, self._q_data_type

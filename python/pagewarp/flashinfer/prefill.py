@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from pagewarp.flashinfer import _common
+from pagewarp.flashinfer import _common, _failed_plan
 from pagewarp.flashinfer._batch import Batch
 from pagewarp.flashinfer._common import APPROXIMATE, Cache, DType, Scale
 from pagewarp.flashinfer._plan_free import trtllm_batch_context_with_kv_cache
@@ -74,6 +74,7 @@ class BatchPrefillWithPagedKVCacheWrapper(PrefillWrapper):
         self._paged_kv_indices_buf: Any = paged_kv_indices_buf
         self._paged_kv_last_page_len_buf: Any = paged_kv_last_page_len_buf
 
+    @_failed_plan.recorded
     def plan(
         self,
         qo_indptr: torch.Tensor,
@@ -329,6 +330,7 @@ class BatchPrefillWithRaggedKVCacheWrapper(PrefillWrapper):
         self._qo_indptr_buf: Any = qo_indptr_buf
         self._kv_indptr_buf: Any = kv_indptr_buf
 
+    @_failed_plan.recorded
     def plan(
         self,
         qo_indptr: torch.Tensor,

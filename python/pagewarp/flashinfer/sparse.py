@@ -9,13 +9,13 @@ import torch
 
 from pagewarp._attention import AttentionPlan, PageLists
 from pagewarp._options import CustomMask
-from pagewarp.flashinfer import _batch, _common, _planned
+from pagewarp.flashinfer import _batch, _common, _failed_plan, _planned
 from pagewarp.flashinfer._common import DType
 
 __all__ = ["BlockSparseAttentionWrapper"]
 
 
-class BlockSparseAttentionWrapper:
+class BlockSparseAttentionWrapper(_failed_plan.Planner):
     """Attention over the R x C blocks that a BSR matrix lists.
 
     As in FlashInfer, each row of blocks is a request whose keys are its blocks, laid end to end.
@@ -32,6 +32,7 @@ class BlockSparseAttentionWrapper:
     ) -> None:
         """Changes nothing, as the wrapper has a workspace of its own."""
 
+    @_failed_plan.recorded
     def plan(
         self,
         indptr: torch.Tensor,
@@ -134,6 +135,8 @@ class BlockSparseAttentionWrapper:
     ) -> Any:
         """Returns `out`, or `(out, lse)` in base 2. The scales apply to every type."""
         operation = "BlockSparseAttentionWrapper.run"
+        if self._plan_failed:
+            _failed_plan.refuse(operation)
         plan = self._plan.get(operation)
         (rows, keys), (block_rows, block_keys) = self._shape, self._block
         if (len(q), len(k), len(v)) != (rows, keys, keys):
