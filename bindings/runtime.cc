@@ -3,6 +3,7 @@
 
 #include <tvm/ffi/container/array.h>
 
+#include "core/threads.h"
 #include "export.h"
 #include "runtime/compile.h"
 #include "runtime/cuda_device.h"
@@ -22,6 +23,8 @@ void add_nvrtc_directory(Arguments& in) { add_nvrtc_search_directory(in.text("di
 
 int arch_of_gpu(Arguments& in) { return CudaDevice::get(in.integer("index")).limits().arch; }
 
+int thread_count(Arguments& /*in*/) { return cpu_threads(); }
+
 ffi::Array<ffi::Any> findings(Arguments& /*in*/) {
   ffi::Array<ffi::Any> rows;
   for (const Finding& finding : diagnose()) {
@@ -37,6 +40,7 @@ PW_EXPORT(describe_cache, "cache", describe_cache)
 PW_EXPORT(clear_cache, "cache", empty_cache)
 PW_EXPORT(add_nvrtc_search_directory, "nvrtc", add_nvrtc_directory)
 PW_EXPORT(arch_of_gpu, "device", arch_of_gpu)
+PW_EXPORT(cpu_threads, "threads", thread_count)
 PW_EXPORT(diagnose, "doctor", findings)
 
 }  // namespace pagewarp::bindings

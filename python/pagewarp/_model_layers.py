@@ -81,9 +81,7 @@ def _rope(arch: int, rank: Rank) -> Iterator[Kernel]:
     config, dtype = rank.config, rank.dtype
     latent_part = count(config, ("qk_rope_head_dim",))
     head_dim = latent_part or rank.model.head_dim
-    fraction = _rotary_fraction(config)
-    if (rotary_dim := int(head_dim * fraction)) == 0:
-        raise ValueError(f"partial_rotary_factor is {fraction}, which leaves no channel to rotate")
+    rotary_dim = _rotary_dim(config, head_dim)
     for table in (None, "float32", dtype):
         for value_dim in [None] if latent_part else [None, rank.model.value_dim or head_dim]:
             yield from rope_kernels(
@@ -97,13 +95,17 @@ def _rope(arch: int, rank: Rank) -> Iterator[Kernel]:
             )
 
 
-def _rotary_fraction(config: dict[str, Any]) -> float:
-    """As in Transformers, a value in `rope_parameters` comes first."""
+def _rotary_dim(config: dict[str, Any], head_dim: int) -> int:
+    """As in Transformers, a value in `rope_parameters` comes first. GPT-NeoX has its own name."""
     key, nested = "partial_rotary_factor", config.get("rope_parameters")
-    fraction = (isinstance(nested, dict) and nested.get(key)) or config.get(key) or 1
+    fraction = (isinstance(nested, dict) and nested.get(key)) or config.get(key)
+    if not fraction:
+        key, fraction = "rotary_pct", config.get("rotary_pct") or 1
     if not isinstance(fraction, int | float) or not 0 < fraction <= 1:
         raise ValueError(f"{key} is {shown(fraction)}; it must be in (0, 1]")
-    return fraction
+    if (rotary_dim := int(head_dim * fraction)) == 0:
+        raise ValueError(f"{key} is {fraction}, which leaves no channel to rotate")
+    return rotary_dim
 
 
 def _sampling(arch: int, rank: Rank) -> Iterator[Kernel]:

@@ -57,6 +57,12 @@ def test_without_a_gpu_only_cpu_cases_run(no_gpu, tmp_path, capsys):
     assert all(row["us"] > 0 and row["device"].startswith("CPU") for row in rows)
 
 
+def test_a_bad_count_of_threads_is_named(no_gpu, monkeypatch):
+    monkeypatch.setenv("PAGEWARP_CPU_THREADS", "many")
+    with pytest.raises(ValueError, match="PAGEWARP_CPU_THREADS is 'many'; it must be a number"):
+        run_bench("--cases", "cost-cpu-decode*")
+
+
 def test_wrong_result_is_not_timed(no_gpu, tmp_path, monkeypatch):
     monkeypatch.setattr("pagewarp.AttentionPlan.run", lambda *_, out, **__: out.zero_())
     path = tmp_path / "results.json"

@@ -202,6 +202,7 @@ def test_precompile_covers_the_other_layers_of_a_rank(command, config_file, requ
 @pytest.mark.parametrize("settings", [
     {"partial_rotary_factor": 0.25, "rope_parameters": {"rope_theta": 1e4}},
     {"rope_parameters": {"partial_rotary_factor": 0.25}},
+    {"rotary_pct": 0.25},
     {"partial_rotary_factor": 0.5, "rope_parameters": {"partial_rotary_factor": 0.25}},
 ])  # fmt: skip
 def test_precompile_finds_the_rotated_share_of_a_head(command, config_file, requested, settings):

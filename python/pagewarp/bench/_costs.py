@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 import torch
 
+from pagewarp import _native
 from pagewarp.bench._attention import AttentionWorkload
 from pagewarp.bench._cases import CostCase
 from pagewarp.bench._deepseek_cases import IndexerShape
@@ -60,7 +61,7 @@ def indexer_schedule_gpu(shape: IndexerShape) -> Measurement:
 
 def cpu_threads() -> int:
     """As many as pagewarp's CPU back end uses."""
-    return int(os.environ.get("PAGEWARP_CPU_THREADS") or len(os.sched_getaffinity(0)))
+    return int(_native.function("cpu_threads")())
 
 
 def on_cpu(work: Workload, set_up: Callable[[], Candidate]) -> Measurement:
