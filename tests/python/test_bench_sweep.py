@@ -167,7 +167,7 @@ def test_command_compiles_first_and_writes_as_it_goes(monkeypatch, tmp_path, cap
     path = tmp_path / "sweep.json"
     assert main(["bench", "--sweep", "--cases", "topk-ladder-k-*", "--json", str(path)]) == 0
     printed = capsys.readouterr().out
-    assert compiled == ["top_k"] * 3 and "5 of 5 shapes were timed" in printed
+    assert compiled == ["top_k"] * 3 and "7 of 7 shapes were timed" in printed
     assert main(["bench", "--report", str(path)]) == 0
     assert capsys.readouterr().out == printed
 

@@ -67,15 +67,16 @@ _LADDERS: list[tuple[str, Sequence[int], _Make]] = [
     ("batch", _across(128, 384), lambda n: _indexer(n, 1, 2048)),
     # A block of top-k holds a power of two of scores up to 8192, or 3 fewer if rows are unaligned.
     ("columns", [*_across(4096), 8188, 8191, *_across(8192)], lambda n: TopKCase("", 1024, n, 64)),
-    ("rows", [1, *_across(132, 264)], lambda n: TopKCase("", n, 65536, 2048)),
-    ("k", [2048, 3072, 4096, 6144, 8192], lambda n: TopKCase("", 64, 65536, n)),
-    # Sampling ranks up to 512 tokens in shared memory, and has a bound for each 128 scores.
-    ("k", [50, 256, 384, *_across(512), 1024], lambda n: SamplingCase("", 1, n, 0.9)),
-    ("k-small-vocabulary", [50, 128, 200, 256], lambda n: SamplingCase("", 1, n, 0.9, 32000)),
+    # Few long rows get clusters of 8 or 4 blocks, and a large k one of 2.
+    ("rows", [1, *_across(14, 28, 132, 264)], lambda n: TopKCase("", n, 65536, 2048)),
+    ("k", [2048, 4096, 5632, 6144, 8192, 12288, 13312], lambda n: TopKCase("", 64, 65536, n)),
+    # Sampling ranks the tokens of a small k in one block, and searches for a larger one's cut.
+    ("k", [50, *_across(104), 200, 256, 1024], lambda n: SamplingCase("", 1, n, 0.9)),
+    ("k-small-vocabulary", [50, *_across(83), 256], lambda n: SamplingCase("", 1, n, 0.9, 32000)),
     ("vocabulary", _across(50256), lambda n: SamplingCase("", 256, 50, 0.9, n)),
-    ("batch", _across(33, 66, 132, 264), lambda n: SamplingCase("", n, 0, 0.9)),
+    ("batch", _across(16, 33, 66, 132, 264), lambda n: SamplingCase("", n, 0, 0.9)),
     ("percent", [20, 50, 70, 90, 99], lambda n: SamplingCase("", 1, 0, n / 100, filters=True)),
-    ("k", [50, 384, *_across(512)], lambda n: SamplingCase("", 1, n, 1.0, filters=True)),
+    ("k", [50, *_across(104), 512], lambda n: SamplingCase("", 1, n, 1.0, filters=True)),
     # Rows move 16 bytes at a time only at multiples of 8, and wide ones are read again.
     ("norm-width", [4095, 4096, 4100, 4104], lambda n: LayerCase("", "rmsnorm", 4096, n)),
     ("wide-norm", _across(24576, step=8), lambda n: LayerCase("", "rmsnorm", 1024, n)),
@@ -83,18 +84,22 @@ _LADDERS: list[tuple[str, Sequence[int], _Make]] = [
     ("gate-width", _across(11007), lambda n: LayerCase("", "silu", 2048, n)),
     ("head-size", [64, 72, 80, 96], lambda n: RopeCase("", 4096, head_dim=n)),
     # A product's tile and splits change with its tokens and its waves.
-    ("tokens", _across(16, 32, 64, 128, 256, 512), lambda n: GemmCase("fp8", n, 14336, 4096)),
+    (
+        "tokens",
+        _across(16, 32, 64, 128, 144, 192, 256, 288, 384, 512),
+        lambda n: GemmCase("fp8", n, 14336, 4096),
+    ),
     ("tokens-down", _across(32, 64, 128, 256, 512), lambda n: GemmCase("fp8", n, 4096, 14336)),
-    ("channels", _across(8448, 13440, step=128), lambda n: GemmCase("fp8", 128, n, 4096)),
+    ("channels", _across(8448, step=128), lambda n: GemmCase("fp8", 128, n, 4096)),
     ("channels-wave", _across(16896, step=128), lambda n: GemmCase("fp8", 64, n, 4096)),
     ("tokens", _across(32, 64, 128), lambda n: GemmCase("fp8block", n, 14336, 4096)),
-    ("tokens", _across(16, 32, 64, 128, 1024), lambda n: PackedCase(n, 14336, 4096)),
+    ("tokens", _across(16, 32, 64, 96, 128, 192, 2048), lambda n: PackedCase(n, 14336, 4096)),
     ("channels", _across(16896, 33792, step=128), lambda n: PackedCase(16, n, 2048)),
     ("tokens", _across(32, 64, 128), lambda n: SparseCase("fp8", n, 14336, 4096)),
     # An expert's tile holds 16, 32, 64, 96, 128 or 160 tokens: its mean and two deviations.
     ("tokens", _across(156, 360, 798, 1252, 1716), lambda n: MoeCase("bf16", n)),
     ("tokens", _across(360, 798), lambda n: MoeCase("fp8block", n)),
-    ("tokens", _across(798, 960), lambda n: MoeCase("w4a16", n)),
+    ("tokens", _across(360, 960, 1316), lambda n: MoeCase("w4a16", n)),
 ]
 
 _GROWTH = 10
