@@ -10,8 +10,6 @@
 
 namespace pagewarp {
 
-constexpr int kClusterBins = 4 * 32 * kClusterBlockWarps;
-
 /// Where a running total, from the first bin on, reaches a limit.
 struct alignas(16) FoundBin {
   int index;   ///< -1 if it never does.
@@ -42,8 +40,9 @@ PW_INLINE FoundBin find_group(const Cluster& cluster, SharedArray<Letter> letter
   return {2 * pair.index, pair.left, first};
 }
 
-/// Every thread of the cluster calls it, after a block-wide barrier, and gets the same result. The
-/// bins add up to less than 2^32. It leaves them zero, and ready to be filled.
+/// Every thread of the cluster calls it, after a block-wide barrier, and gets the same result.
+/// There are four bins for each thread of a block, and they add up to less than 2^32. It leaves
+/// them zero, and ready to be filled.
 PW_INLINE FoundBin find_bin(Cluster& cluster, SharedArray<u32> bins, u32 limit) {
   Letter own;  // A bin of each of this warp's groups.
   PW_UNROLL

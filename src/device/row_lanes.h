@@ -5,8 +5,8 @@
 
 namespace pagewarp {
 
-/// A row is a run of spans, and belongs to adjacent lanes of one warp. Lane i of the row takes
-/// spans i, i + lanes, and so on.
+/// A row is a run of spans, and belongs to adjacent lanes, of one warp unless they are `packed`.
+/// Lane i of the row takes spans i, i + lanes, and so on.
 struct RowLanes {
   static constexpr int kThreads = 256;
 

@@ -1,7 +1,8 @@
 // What merging the partial results of split rows is made of.
 //
-// Each piece stores its rows in its slot and counts its arrival. The last to arrive merges all of
-// them, in the order of the pieces, so nobody waits and the bits do not depend on timing.
+// Each piece stores its rows in its slot. They are merged in the order of the pieces, so the bits
+// do not depend on timing. The last piece to arrive does it, of all or of a `SlotGroup`, so nobody
+// waits; or the narrow kernel does (narrow_merges_wide.cuh).
 #pragma once
 
 #include "attention/kernels/task.cuh"

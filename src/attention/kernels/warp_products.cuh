@@ -3,9 +3,7 @@
 
 #include "attention/kernels/fragment.cuh"
 #include "attention/kernels/shapes.cuh"
-#include "attention/kernels/task.cuh"
 #include "device/ptx/mma.cuh"
-#include "device/softmax.cuh"
 #include "device/types.h"
 #include "device/warp.cuh"
 
@@ -50,17 +48,6 @@ PW_INLINE void score_keys(float (&scores)[kFragments][kScoreCount], KeyTile keys
         ptx::mma<kScoreType>(&scores[f][(8 * group) + 4], queries[f], b[2], b[3]);
       }
     }
-  }
-}
-
-/// Takes one step of the softmax, and leaves its weights as operands for `add_values`.
-template <int kFragments>
-PW_INLINE void weigh_keys(const RunArgs& args, const Task& task, Fragment (&fragments)[kFragments],
-                          float (&scores)[kFragments][kScoreCount], int first_key,
-                          u32 (&weights)[kFragments][kKeySteps][4]) {
-  PW_UNROLL
-  for (int f = 0; f < kFragments; ++f) {
-    fragments[f].weigh(args, task, scores[f], first_key, weights[f]).apply(fragments[f].sums);
   }
 }
 

@@ -1,4 +1,5 @@
-// How a warp ends its rows of a wide task. If the task is split, each warp merges its own rows.
+// How a warp ends its rows of a wide task. If the task is split, each warp merges its own rows,
+// unless the narrow kernel does.
 //
 // A slot holds fragments as they lie in registers, four floats of each lane after four floats of
 // each lane, so every access is whole cache lines. The rows' totals come last.
