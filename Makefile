@@ -34,6 +34,8 @@ with_nvrtc = CUDA_HOME=$(firstword $(CUDA_HOME) $(wildcard /usr/local/cuda) $(wh
 
 export CMAKE_BUILD_PARALLEL_LEVEL := $(JOBS)
 export CMAKE_GENERATOR ?= Ninja
+# The requirements are installed without bytecode, so their first import must keep it.
+unexport PYTHONDONTWRITEBYTECODE
 ifeq ($(BUNDLE),)
 export PATH := $(venv)/bin:$(PATH)
 endif
@@ -102,8 +104,8 @@ lint: $(venv)/.pagewarp-lint package
 	clang-format --dry-run --Werror $(cxx_files)
 	ruff format --check
 	ruff check
-	mypy
-	$(python) tools/tidy.py --jobs $(JOBS)
+	@# mypy uses one core, so clang-tidy runs beside it.
+	mypy & $(python) tools/tidy.py --jobs $(JOBS); tidy=$$?; wait $$! && exit $$tidy
 
 format: $(venv)/.pagewarp-lint
 	clang-format -i $(cxx_files)
@@ -123,7 +125,7 @@ $(python):
 
 $(venv)/.pagewarp-test $(venv)/.pagewarp-lint: $(venv)/.pagewarp-%: tools/requirements-%.txt | $(python)
 	@echo "Installing $< into $(VENV). The first time, this can take a few minutes."
-	$(pip) install -r $<
+	$(pip) install --no-compile -r $<
 	@touch $@
 
 $(venv)/.pagewarp-package: $(venv)/.pagewarp-test $(package_inputs)
