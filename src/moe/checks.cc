@@ -56,7 +56,8 @@ struct WeightChecker {
     const TensorView& values = weights.values;
     check.tensor(name, values, x.device, {x.dtype, DType::kFloat8E4M3},
                  {{"experts"}, {"channels"}, {"depth"}});
-    check.range("the number of experts", values.shape[0], 1, kMaxExperts);
+    const std::string experts = std::string("the number of experts in ") + name;
+    check.range(experts.c_str(), values.shape[0], 1, kMaxExperts);
     const gemm::Form form = unpacked_form(x.dtype, values.dtype != x.dtype);
     gemm::check_sizes(check, form.type, 0, values.shape[1], values.shape[2]);
     check.rows(name, values, 16);

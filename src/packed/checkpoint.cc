@@ -70,7 +70,7 @@ CheckpointReader::CheckpointReader(const Checker& check, const Checkpoint& check
 void CheckpointReader::read_sizes(const TensorView& weights) {
   const int first = weights.rank - 2;
   if (first == 1) {
-    check_.range("the number of experts", weights.shape[0], 1, kMaxExperts);
+    check_.range("the number of experts in weights", weights.shape[0], 1, kMaxExperts);
     info_.experts = static_cast<int>(weights.shape[0]);
   }
   const auto size = [&](const char* name, int axis, bool in_words) {

@@ -229,3 +229,8 @@ def test_a_header_at_the_limit_of_weights_opens():
     assert opened(2**16).shape == (2**16, 2**20)
     with pytest.raises(ValueError, match="number of weights is"):
         opened(2**16 + 8)
+
+
+def test_too_many_experts_are_refused_by_the_name_of_their_tensor():
+    with pytest.raises(ValueError, match="the number of experts in weights is 4097"):
+        pack_repeated(4097, 8, 32)

@@ -205,7 +205,9 @@ def test_compiled_steps(request):
         pytest.skip("needs --full")
     torch.compiler.reset()
     config = transformers.CompileConfig(backend="aot_eager", mode=None, dynamic=True)
-    whole = dataclasses.replace(config, fullgraph=True)  # As `default_compile_level` asks.
+    # As `default_compile_level` asks, unless transformers' own cache breaks the graph.
+    breaks = getattr(continuous_api.PagedAttentionCache.update, "_torchdynamo_disable", False)
+    whole = dataclasses.replace(config, fullgraph=not breaks)
     compiled = {"varlen_compile_config": whole, "decode_compile_config": config}
     assert (
         batch_error(make_pair(config_of("llama"), "cpu"), use_cuda_graph=False, **compiled) < BOUND

@@ -34,7 +34,9 @@ def mutated_json(draw, samples):
     value = copy.deepcopy(draw.choice(samples))
     known = [(key, parent[key]) for sample in samples for parent, key in places(sample)]
     for _ in range(draw.choice((1, 1, 2, 3))):
-        parent, key = draw.choice(list(places(value)))
+        if not (found := list(places(value))):
+            break
+        parent, key = draw.choice(found)
         kind = draw.random()
         if kind < 0.08:
             del parent[key]
