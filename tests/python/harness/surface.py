@@ -48,7 +48,7 @@ def python_lines(name):
 
 def _is_public(kind):
     """A class of a private module is public only if the package exports it."""
-    exported = getattr(importlib.import_module("pagewarp"), kind.__name__, None) is kind
+    exported = getattr(pagewarp, kind.__name__, None) is kind
     return exported or "._" not in f"{kind.__module__}.{kind.__name__}"
 
 
