@@ -27,6 +27,7 @@ from harness.step import check
 from harness.targets import DriverTarget
 
 from pagewarp import Status
+from pagewarp.bench._workload import environment
 
 MIXED = [(1, 200), (70, 70), (3, 0), (0, 9), (40, 275)]
 CASES = {
@@ -140,9 +141,10 @@ def check_rope(target: DriverTarget) -> None:
 
 
 def check_products(target: DriverTarget) -> None:
-    """With few tokens the depth is split, which runs the kernel that adds the splits."""
     for kind in test_gemm.KINDS:
-        test_gemm.test_few_tokens(target, kind, 16, 264, 2192)
+        for way in "whole_tiles=0", "whole_tiles=1", "sums_in_cluster=1":
+            with environment({"PAGEWARP_TUNE": f"gemm.splits=3,gemm.{way}"}):
+                test_gemm.test_few_tokens(target, kind, 16, 264, 2192)
         test_gemm.test_many_tokens(target, kind)
 
 

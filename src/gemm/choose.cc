@@ -11,6 +11,7 @@ namespace pagewarp::gemm {
 namespace {
 
 constexpr int kMostStages = 8;
+constexpr int kMostInCluster = 8;
 constexpr i64 kBandBytes = 16 << 20;
 
 /// Rounds up to nine significant bits. Proposals see only such numbers, which are few enough for
@@ -33,7 +34,10 @@ void apply_tuning(Proposal& proposal) {
   take("stages", shape.stages);
   take("cluster", shape.cluster);
   take("blocks_per_sm", shape.blocks_per_sm);
-  take("splits", proposal.splits);
+  if (const auto splits = tuning.take("gemm", "splits")) proposal.splits = {*splits};
+  take("whole_tiles", proposal.splits.whole_tiles);
+  if (const auto in_cluster = tuning.take("gemm", "sums_in_cluster"))
+    proposal.splits.in_cluster = *in_cluster != 0;
   if (const auto token_rows = tuning.take("gemm", "token_rows"))
     shape.token_rows = *token_rows != 0;
 }
@@ -59,13 +63,45 @@ int nearest_divisor(int count, int wanted) {
   return best;
 }
 
-/// TMA is slow to fill rows that lie outside a tensor, so tiles share the tokens evenly. In a
-/// cluster, each block's part must begin at a whole pattern of the swizzle.
-int even_share(int tokens, int tiles, int cluster) {
-  return tiles * cluster == 1 ? tokens : round_up(ceil_div(tokens, tiles), 8 * cluster);
+i64 tiles_of(const Shape& shape, int tokens, int channels) {
+  return i64{ceil_div(tokens, shape.tile_tokens())} *
+         ceil_div(channels, shape.tile_channels() * shape.cluster);
+}
+
+/// The proposed splits, cut to what the depth, the shared memory and the workspace allow.
+Splits possible_splits(const Config& config, Splits splits, const Sizes& sizes,
+                       const DeviceLimits& limits, std::size_t workspace_bytes) {
+  const auto& [form, shape] = config;
+  const int steps = ceil_div(sizes.depth, config.step_depth());
+  const auto none_empty = [&](int count) { return ceil_div(steps, ceil_div(steps, count)); };
+  splits.count = none_empty(splits.count);
+  if (splits.count == 1 || splits.whole_tiles >= tiles_of(shape, sizes.tokens, sizes.channels))
+    return {};
+  splits.in_cluster = splits.in_cluster && splits.whole_tiles == 0 && limits.hopper_kernels &&
+                      cluster_can_sum(shape, splits.count, shape.stages * shape.stage_bytes());
+
+  const std::size_t wanted = partial_bytes(shape, splits, sizes.tokens, sizes.channels);
+  if (wanted <= workspace_bytes) return splits;
+  auto room = static_cast<int>(workspace_bytes / (wanted / splits.count));
+  // Fewer splits than fill several waves might leave the last of them nearly empty.
+  if (splits.whole_tiles == 0)
+    room = lesser(room, splits_to_fill(form, shape, sizes, limits).count);
+  return room > 1 ? Splits{none_empty(room), splits.whole_tiles} : Splits{};
 }
 
 }  // namespace
+
+std::size_t partial_bytes(const Shape& shape, const Splits& splits, int tokens, int channels) {
+  if (!splits.need_workspace()) return 0;
+  const int rows = even_share(tokens, ceil_div(tokens, shape.tile_tokens()), shape.cluster);
+  const i64 parts = (tiles_of(shape, tokens, channels) - splits.whole_tiles) * splits.count;
+  return sizeof(u32) * parts * shape.cluster * rows * shape.tile_channels();
+}
+
+bool cluster_can_sum(const Shape& shape, int splits, int room_bytes) {
+  return shape.cluster == 1 && splits <= kMostInCluster &&
+         HopperLayout{shape}.received_bytes(splits) <= room_bytes;
+}
 
 int threads_of(const Shape& shape, const DeviceLimits& limits) {
   return limits.hopper_kernels ? HopperLayout{shape}.threads() : 128 * shape.warpgroups;
@@ -88,15 +124,9 @@ Choice choose(const Form& form, int tokens, int channels, int depth, int experts
   if (shape.stages == 0) shape.stages = stages_that_fit({form, shape}, limits);
 
   const Config config{form, shape};
-  if (form.grouped || proposal.splits == 1) return {config, 1};
-  const int steps = ceil_div(depth, config.step_depth());
-  const auto none_empty = [&](int splits) { return ceil_div(steps, ceil_div(steps, splits)); };
-  const int splits = none_empty(proposal.splits);
-  const auto room = static_cast<int>(lesser(workspace_bytes, kMostWorkspaceBytes) /
-                                     split_bytes(tokens, sizes.channels));
-  if (splits <= room) return {config, splits};
-  // Fewer splits than fill several waves might leave the last of them nearly empty.
-  return {config, none_empty(clamp(room, 1, splits_to_fill(form, shape, sizes, limits)))};
+  if (form.grouped) return {config};
+  return {config, possible_splits(config, proposal.splits, {tokens, sizes.channels, depth, experts},
+                                  limits, lesser(workspace_bytes, kMostWorkspaceBytes))};
 }
 
 std::vector<Choice> every_choice(const Form& form, int channels, int depth, int experts,
@@ -108,8 +138,8 @@ std::vector<Choice> every_choice(const Form& form, int channels, int depth, int 
     const auto known = std::ranges::find(choices, choice.config, &Choice::config);
     if (known == choices.end()) {
       choices.push_back(choice);
-    } else {
-      known->splits = greater(known->splits, choice.splits);
+    } else if (choice.splits.need_workspace()) {
+      known->splits = choice.splits;
     }
   }
   return choices;
@@ -123,17 +153,21 @@ Division divide(const Choice& choice, const Problem& problem, const DeviceLimits
   const int channel_turns = ceil_div(problem.channels, shape.tile_channels() * shape.cluster);
   const i64 tile_bytes = i64{shape.tile_tokens()} * problem.depth * operand_bytes(form.type);
   const auto band = static_cast<int>(greater(kBandBytes / tile_bytes, i64{1}));
-  const i64 turns = i64{token_tiles} * channel_turns * choice.splits;
+  const Splits& splits = choice.splits;
+  const int tiles = token_tiles * channel_turns;
+  const int whole_tiles = splits.count == 1 ? tiles : splits.whole_tiles;
+  const int turns = whole_tiles + ((tiles - whole_tiles) * splits.count);
   const int resident = greater(limits.sms * shape.blocks_per_sm / shape.cluster, 1);
   const int steps = ceil_div(problem.depth, choice.config.step_depth());
-  return {.clusters = static_cast<int>(lesser(turns, i64{resident})),
+  return {.clusters = splits.in_cluster ? turns : lesser(turns, resident),
           .token_tiles = token_tiles,
           .tile_tokens = form.grouped ? shape.tile_tokens()
                                       : even_share(problem.tokens, token_tiles, shape.cluster),
-          .splits = Divisor::of(choice.splits),
+          .whole_tiles = whole_tiles,
+          .splits = Divisor::of(splits.count),
           .channel_turns = Divisor::of(channel_turns),
           .band = Divisor::of(form.grouped ? 1 : nearest_divisor(token_tiles, band)),
-          .split_steps = ceil_div(steps, choice.splits),
+          .split_steps = ceil_div(steps, splits.count),
           .steps = steps};
 }
 

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <vector>
 
+#include "gemm/formats.h"
 #include "gemm/kernels/problem.h"
 #include "gemm/kernels/work.h"
 #include "runtime/device_limits.h"
@@ -16,13 +17,20 @@ constexpr std::size_t kMostWorkspaceBytes = std::size_t{32} << 20;
 
 struct Choice {
   Config config;
-  int splits;  ///< Of the depth.
+  Splits splits;
 };
 
-/// The workspace that each of several splits takes.
-constexpr std::size_t split_bytes(int tokens, int channels) {
-  return sizeof(u32) * tokens * channels;
+/// TMA is slow to fill rows that lie outside a tensor, so tiles share the tokens evenly. In a
+/// cluster, each block's part must begin at a whole pattern of the swizzle.
+constexpr int even_share(int tokens, int tiles, int cluster) {
+  return tiles * cluster == 1 ? tokens : round_up(ceil_div(tokens, tiles), 8 * cluster);
 }
+
+/// The workspace that the splits take.
+std::size_t partial_bytes(const Shape& shape, const Splits& splits, int tokens, int channels);
+
+/// Whether a cluster can add up so many splits, if each of its blocks has this much room for them.
+bool cluster_can_sum(const Shape& shape, int splits, int room_bytes);
 
 /// The most tiles that this many rows can make, however they fall to the experts.
 constexpr int most_token_tiles(int tokens, int experts, int tile_tokens) {
@@ -34,7 +42,8 @@ constexpr int most_token_tiles(int tokens, int experts, int tile_tokens) {
 Choice choose(const Form& form, int tokens, int channels, int depth, int experts,
               const DeviceLimits& limits, std::size_t workspace_bytes);
 
-/// One choice for each config that these weights can get, with the most splits that it has.
+/// One choice for each config that these weights can get, and one that needs a workspace
+/// if it has any.
 std::vector<Choice> every_choice(const Form& form, int channels, int depth, int experts,
                                  const DeviceLimits& limits);
 

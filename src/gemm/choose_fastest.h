@@ -1,18 +1,12 @@
-// An estimate of a Hopper product's time, which picks among tiles and numbers of splits.
+// Picks among a format's Hopper tiles, and the ways to split a product, by their estimated times.
 #pragma once
 
 #include <span>
 
+#include "gemm/estimate.h"
 #include "gemm/formats.h"
 
 namespace pagewarp::gemm {
-
-/// A shape, and the nanoseconds that one of its steps takes on an H100's SM if no load waits.
-struct Timed {
-  Shape shape;
-  double step_ns;
-  int least_tokens = 0;
-};
 
 /// With the weights as rows.
 constexpr Shape tile_of(int warpgroups, int slabs, int columns, int panels) {
@@ -41,9 +35,7 @@ constexpr Shape two_an_sm(Shape shape) {
   return shape;
 }
 
-/// Of the tiles that suit so many tokens, the one with the least estimated time, and its splits. Up
-/// to 64 tokens, those are the narrowest that hold them all. Past that, they are all the wider
-/// ones.
+/// `tiles` go from the widest to the narrowest, so that most need no estimate for a large product.
 Proposal fastest(const Form& form, const Sizes& sizes, const DeviceLimits& limits,
                  std::span<const Timed> tiles);
 

@@ -20,36 +20,33 @@ constexpr Shape with_five_stages(Shape shape) {
   return shape;
 }
 
-constexpr std::array<Timed, 12> tiles_with(Timed narrowest, Timed widest) {
-  return {narrowest,
-          Timed{two_an_sm(tile_of(1, 1, 16, 4)), 600},
-          Timed{two_an_sm(tile_of(1, 1, 32, 2)), 296},
-          Timed{two_an_sm(tile_of(2, 1, 32, 2)), 475},
-          Timed{two_an_sm(tile_of(1, 1, 64, 2)), 376},
-          Timed{tile_of(2, 1, 64, 2), 415},
-          Timed{tile_of(2, 1, 96, 2), 546},
-          Timed{tile_of(2, 1, 128, 2), 600},
-          Timed{tile_of(2, 1, 144, 2), 694},
-          Timed{tile_of(2, 1, 176, 2), 825},
-          Timed{tile_of(2, 2, 128, 2), 1162},
-          widest};
+constexpr std::array<Timed, 13> tiles_with(Timed widest, Timed narrowest) {
+  return {widest,
+          Timed{tile_of(2, 2, 128, 2), 1280},
+          Timed{tile_of(2, 1, 176, 2), 847},
+          Timed{tile_of(2, 1, 144, 2), 751},
+          Timed{tile_of(2, 1, 128, 2), 693},
+          Timed{tile_of(2, 1, 112, 2), 637},
+          Timed{tile_of(2, 1, 96, 2), 574},
+          Timed{tile_of(2, 1, 64, 2), 510},
+          Timed{two_an_sm(tile_of(1, 1, 64, 2)), 329, 526},
+          Timed{two_an_sm(tile_of(2, 1, 32, 2)), 478, 828},
+          Timed{two_an_sm(tile_of(1, 1, 32, 2)), 305, 422},
+          Timed{two_an_sm(tile_of(1, 1, 16, 4)), 728, 955},
+          narrowest};
 }
-
-/// From here on the card's power is the limit, and tiles that load and unpack the least win.
-constexpr int kPowerBoundTokens = 2048;
 
 // Three stages of 208 tokens fit only with 4-bit weights.
 constexpr std::array kInt4Tiles =
-    tiles_with({with_five_stages(two_an_sm(tile_of(2, 1, 16, 2))), 433},
-               {in_clusters(tile_of(2, 1, 208, 2)), 940, kPowerBoundTokens});
-constexpr std::array kInt8Tiles =
-    tiles_with({two_an_sm(tile_of(2, 1, 16, 2)), 433},
-               {in_clusters(tile_of(2, 2, 128, 2)), 1150, kPowerBoundTokens});
+    tiles_with({in_clusters(tile_of(2, 1, 208, 2)), 970},
+               {with_five_stages(two_an_sm(tile_of(2, 1, 16, 2))), 469, 729});
+constexpr std::array kInt8Tiles = tiles_with({in_clusters(tile_of(2, 2, 128, 2)), 1280},
+                                             {two_an_sm(tile_of(2, 1, 16, 2)), 469, 729});
 
 /// They have two slabs, so that they can apply the gate.
-constexpr std::array kExpertTiles{Timed{tile_of(2, 2, 64, 2), 818},
+constexpr std::array kExpertTiles{Timed{tile_of(2, 2, 128, 2), 1162},
                                   Timed{tile_of(2, 2, 96, 2), 1020},
-                                  Timed{tile_of(2, 2, 128, 2), 1162}};
+                                  Timed{tile_of(2, 2, 64, 2), 818}};
 
 }  // namespace
 

@@ -9,28 +9,29 @@ namespace pagewarp::gemm {
 namespace {
 
 constexpr std::array kPlainTiles{
-    Timed{two_an_sm(tile_of(1, 1, 16, 2)), 344},
-    Timed{two_an_sm(tile_of(1, 1, 32, 2)), 442},
-    Timed{two_an_sm(tile_of(1, 1, 64, 1)), 212},
-    Timed{tile_of(2, 1, 144, 1), 428},
-    Timed{with_token_rows(tile_of(2, 1, 64, 1)), 198},
-    Timed{with_token_rows(tile_of(2, 1, 128, 1)), 338},
-    Timed{with_token_rows(tile_of(2, 1, 160, 1)), 448},
-    Timed{with_token_rows(tile_of(3, 1, 128, 1)), 497},
-    Timed{in_clusters(with_token_rows(tile_of(3, 1, 128, 1))), 510},
-    Timed{in_clusters(with_token_rows(tile_of(2, 2, 128, 1))), 657},
+    Timed{in_clusters(with_token_rows(tile_of(2, 2, 128, 1))), 668},
+    Timed{with_token_rows(tile_of(2, 2, 128, 1)), 659},
+    Timed{with_token_rows(tile_of(3, 1, 128, 1)), 520},
+    Timed{with_token_rows(tile_of(2, 1, 160, 1)), 504},
+    Timed{with_token_rows(tile_of(2, 1, 128, 1)), 418},
+    Timed{tile_of(2, 1, 144, 1), 472},
+    Timed{with_token_rows(tile_of(2, 1, 96, 1)), 356},
+    Timed{with_token_rows(tile_of(2, 1, 64, 1)), 206},
+    Timed{two_an_sm(tile_of(1, 1, 64, 1)), 260, 424},
+    Timed{two_an_sm(tile_of(1, 1, 32, 2)), 412, 767},
+    Timed{two_an_sm(tile_of(1, 1, 16, 2)), 583, 946},
 };
 
 /// A warpgroup's channels must lie in one block of scales.
 constexpr std::array kBlockScaledTiles{
-    Timed{two_an_sm(tile_of(1, 1, 16, 2)), 409},
-    Timed{two_an_sm(tile_of(1, 1, 32, 2)), 500},
-    Timed{two_an_sm(tile_of(1, 1, 64, 1)), 296},
-    Timed{with_token_rows(tile_of(2, 1, 64, 1)), 294},
-    Timed{with_token_rows(tile_of(2, 1, 128, 1)), 407},
-    Timed{with_token_rows(tile_of(3, 1, 128, 1)), 496},
-    Timed{in_clusters(with_token_rows(tile_of(3, 1, 128, 1))), 493},
-    Timed{in_clusters(with_token_rows(tile_of(2, 2, 128, 1))), 788},
+    Timed{in_clusters(with_token_rows(tile_of(3, 1, 128, 1))), 480},
+    Timed{in_clusters(with_token_rows(tile_of(2, 2, 128, 1))), 791},
+    Timed{with_token_rows(tile_of(3, 1, 128, 1)), 548},
+    Timed{with_token_rows(tile_of(2, 1, 128, 1)), 511},
+    Timed{with_token_rows(tile_of(2, 1, 64, 1)), 393},
+    Timed{two_an_sm(tile_of(1, 1, 64, 1)), 301, 496},
+    Timed{two_an_sm(tile_of(1, 1, 32, 2)), 443, 824},
+    Timed{two_an_sm(tile_of(1, 1, 16, 2)), 551, 896},
 };
 
 /// The first of `widths` that holds the tokens, or else the last.

@@ -9,30 +9,26 @@ namespace pagewarp::gemm {
 namespace {
 
 constexpr std::array kFp8Tiles{
-    Timed{two_an_sm(tile_of(2, 1, 16, 1)), 395},
-    Timed{two_an_sm(tile_of(1, 1, 32, 1)), 222},
-    Timed{two_an_sm(tile_of(2, 1, 32, 1)), 312},
-    Timed{two_an_sm(tile_of(1, 1, 64, 1)), 314},
-    Timed{tile_of(2, 1, 96, 1), 254},
-    Timed{tile_of(2, 1, 144, 1), 272},
-    Timed{tile_of(2, 1, 192, 1), 301},
-    Timed{tile_of(2, 2, 96, 1), 390},
-    Timed{tile_of(2, 2, 128, 1), 471},
-    Timed{in_clusters(tile_of(2, 2, 128, 1)), 461},
+    Timed{in_clusters(tile_of(2, 2, 128, 1)), 486},
+    Timed{tile_of(2, 2, 128, 1), 538},
+    Timed{tile_of(2, 1, 192, 1), 356},
+    Timed{tile_of(2, 1, 144, 1), 328},
+    Timed{tile_of(2, 1, 96, 1), 293},
+    Timed{two_an_sm(tile_of(1, 1, 64, 1)), 288, 372},
+    Timed{two_an_sm(tile_of(1, 1, 32, 1)), 238, 319},
 };
 
 constexpr std::array kInt4Tiles{
-    Timed{two_an_sm(tile_of(2, 1, 16, 2)), 340},
-    Timed{two_an_sm(tile_of(1, 1, 32, 2)), 234},
-    Timed{two_an_sm(tile_of(2, 1, 32, 2)), 315},
-    Timed{two_an_sm(tile_of(1, 1, 64, 2)), 273},
-    Timed{tile_of(2, 1, 64, 2), 332},
-    Timed{tile_of(2, 1, 96, 2), 408},
-    Timed{tile_of(2, 1, 144, 2), 443},
-    Timed{tile_of(2, 1, 192, 2), 523},
-    Timed{tile_of(3, 1, 144, 2), 570},
-    Timed{tile_of(3, 1, 192, 2), 683},
-    Timed{in_clusters(tile_of(3, 1, 192, 2)), 700},
+    Timed{tile_of(3, 1, 192, 2), 720},
+    Timed{tile_of(3, 1, 144, 2), 658},
+    Timed{tile_of(2, 1, 192, 2), 591},
+    Timed{tile_of(2, 1, 144, 2), 461},
+    Timed{tile_of(2, 1, 96, 2), 400},
+    Timed{tile_of(2, 1, 64, 2), 366},
+    Timed{two_an_sm(tile_of(1, 1, 64, 2)), 242, 440},
+    Timed{two_an_sm(tile_of(2, 1, 32, 2)), 370, 517},
+    Timed{two_an_sm(tile_of(1, 1, 32, 2)), 241, 379},
+    Timed{two_an_sm(tile_of(2, 1, 16, 2)), 360, 510},
 };
 
 }  // namespace

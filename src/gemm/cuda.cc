@@ -58,13 +58,14 @@ HopperArgs hopper_arguments(CudaDevice& device, const Config& config, const RunA
           .row_offsets = row_offsets};
 }
 
-void sum_splits(CudaDevice& device, const Kernel& kernel, const RunArgs& run, Stream stream) {
-  const SumArgs args{.problem = run.problem,
-                     .partials = run.partials,
-                     .splits = run.division.splits.value,
-                     .token_threads = Divisor::of(run.problem.channels / kSumChannels)};
-  const int threads = run.problem.tokens * args.token_threads.value;
-  device.launch(kernel, ceil_div(threads, kSumThreads), &args, stream);
+void sum_splits(CudaDevice& device, const Kernel& kernel, const Shape& shape, const RunArgs& run,
+                Stream stream) {
+  const SumArgs args{.run = run,
+                     .shape = shape,
+                     .token_threads = Divisor::of(shape.tile_channels() / kSumChannels),
+                     .tile_tokens = Divisor::of(run.division.tile_tokens)};
+  const int rows = run.division.split_tiles() * shape.cluster * run.division.tile_tokens;
+  device.launch(kernel, ceil_div(rows * args.token_threads.value, kSumThreads), &args, stream);
 }
 
 }  // namespace
@@ -75,12 +76,14 @@ void run_on_cuda(int device_index, const Form& form, const Problem& problem, voi
   const DeviceLimits limits = device.usable_limits();
   const Choice choice = choose(form, problem.tokens, problem.channels, problem.depth,
                                problem.experts, limits, workspace_bytes);
-  const bool split = choice.splits > 1;
-  const Kernel product = kernel_for(device, choice.config);
+  const bool split = choice.splits.need_workspace();
+  Kernel product = kernel_for(device, choice.config);
+  if (choice.splits.in_cluster) product.cluster = choice.splits.count;
   const Kernel sum = split ? kernel_for(device, SumConfig::of(form)) : Kernel{};
   const RunArgs run{.problem = problem,
                     .division = divide(choice, problem, limits),
-                    .partials = split ? static_cast<u32*>(workspace) : nullptr};
+                    .partials = split ? static_cast<u32*>(workspace) : nullptr,
+                    .sums_in_cluster = choice.splits.in_cluster};
   const int blocks = run.division.clusters * choice.config.shape.cluster;
   if (limits.hopper_kernels) {
     const HopperArgs args = hopper_arguments(device, choice.config, run, row_offsets);
@@ -88,7 +91,7 @@ void run_on_cuda(int device_index, const Form& form, const Problem& problem, voi
   } else {
     device.launch(product, blocks, &run, stream);
   }
-  if (split) sum_splits(device, sum, run, stream);
+  if (split) sum_splits(device, sum, choice.config.shape, run, stream);
 }
 
 }  // namespace pagewarp::gemm

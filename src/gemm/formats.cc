@@ -4,7 +4,6 @@
 #include <array>
 #include <cmath>
 
-#include "gemm/choose.h"
 #include "gemm/packed.h"
 #include "gemm/plain.h"
 #include "gemm/sparse.h"
@@ -59,17 +58,15 @@ int Sizes::busy_expert_tokens() const {
 int most_splits(const Form& form, const Sizes& sizes) {
   if (form.grouped) return 1;
   const int panels = ceil_div(sizes.depth * operand_bytes(form.type), 128);
-  const auto room =
-      static_cast<int>(kMostWorkspaceBytes / split_bytes(sizes.tokens, sizes.channels));
-  return clamp(lesser(panels / kLeastSplitPanels, room), 1, kMostSplits);
+  return clamp(panels / kLeastSplitPanels, 1, kMostSplits);
 }
 
-int splits_to_fill(const Form& form, const Shape& shape, const Sizes& sizes,
-                   const DeviceLimits& limits) {
+Splits splits_to_fill(const Form& form, const Shape& shape, const Sizes& sizes,
+                      const DeviceLimits& limits) {
   const i64 tiles = i64{ceil_div(sizes.tokens, shape.tile_tokens())} *
                     round_up(ceil_div(sizes.channels, shape.tile_channels()), shape.cluster);
   const auto filling = static_cast<int>(i64{limits.sms} * shape.blocks_per_sm / tiles);
-  return filling <= 1 ? 1 : lesser(filling, most_splits(form, sizes));
+  return {clamp(filling, 1, most_splits(form, sizes))};
 }
 
 Proposal propose_portable(const Form& form, const Sizes& sizes, const DeviceLimits& limits) {

@@ -15,24 +15,31 @@ struct Sizes {
 
   /// The tokens that few experts will exceed: their mean, plus two standard deviations.
   [[nodiscard]] int busy_expert_tokens() const;
+};
 
-  [[nodiscard]] constexpr i64 tiles(const Shape& shape) const {
-    return i64{ceil_div(tokens, shape.tile_tokens())} * ceil_div(channels, shape.tile_channels());
-  }
+/// How the depth is divided between blocks.
+struct Splits {
+  int count = 1;
+  int whole_tiles = 0;  ///< So many come first, and are not split. A cluster's tiles count as one.
+  /// Whether a tile's splits are a cluster, which adds them up. Then all tiles are split.
+  bool in_cluster = false;
+
+  [[nodiscard]] constexpr bool need_workspace() const { return count > 1 && !in_cluster; }
+  friend constexpr bool operator==(const Splits&, const Splits&) = default;
 };
 
 struct Proposal {
   /// `weight_bytes` is filled in later, and so are `stages` that are 0, with as many as fit.
   Shape shape;
-  int splits = 1;  ///< It is cut to what the workspace and the depth allow.
+  Splits splits;  ///< They are cut to what the workspace and the depth allow.
 };
 
-/// Each split has at least a few steps, and the largest workspace holds them all.
+/// Each split has at least a few steps.
 int most_splits(const Form& form, const Sizes& sizes);
 
-/// The splits of the depth that fill the GPU in one wave.
-int splits_to_fill(const Form& form, const Shape& shape, const Sizes& sizes,
-                   const DeviceLimits& limits);
+/// The splits of every tile that fill the GPU in one wave.
+Splits splits_to_fill(const Form& form, const Shape& shape, const Sizes& sizes,
+                      const DeviceLimits& limits);
 
 /// A format's kernel in one kernel set.
 struct FormatKernel {

@@ -28,7 +28,7 @@ std::size_t wanted_workspace_bytes(Device device, const Form& form, const Proble
   if (device.kind == DeviceKind::kCpu || !has_output(problem)) return 0;
   const Choice choice = choose(form, problem.tokens, problem.channels, problem.depth,
                                problem.experts, limits_of(device), kMostWorkspaceBytes);
-  return choice.splits == 1 ? 0 : choice.splits * split_bytes(problem.tokens, problem.channels);
+  return partial_bytes(choice.config.shape, choice.splits, problem.tokens, problem.channels);
 }
 
 int tile_tokens(Device device, const Form& form, int tokens, int channels, int depth, int experts) {

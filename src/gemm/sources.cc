@@ -65,7 +65,7 @@ std::vector<KernelSource> kernel_sources(const Form& form, int channels, int dep
   for (Choice& choice : every_choice(form, channels, depth, experts, limits)) {
     choice.config.form.fusion = possible_fusion(choice.config, channels, limits, form.fusion);
     sources.push_back(kernel_source(choice.config, limits));
-    splits = splits || choice.splits > 1;
+    splits = splits || choice.splits.need_workspace();
   }
   if (splits) sources.push_back(kernel_source(SumConfig::of(form), limits));
   return sources;

@@ -49,6 +49,8 @@ constexpr auto kGemmFields = std::to_array<Range>({
     {"stages", 1, 32},
     {"cluster", 1, 2},
     {"splits", 1, 4096},
+    {"whole_tiles", 0, 1 << 29},
+    {"sums_in_cluster", 0, 1},
     {"token_rows", 0, 1},
 });
 

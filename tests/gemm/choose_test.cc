@@ -52,10 +52,12 @@ struct Product {
     const Shape& shape = chosen.config.shape;
     const Division division =
         divide(chosen, {.tokens = tokens, .channels = channels, .depth = depth}, h100());
-    const int blocks =
-        division.token_tiles * division.channel_turns.value * shape.cluster * division.splits.value;
-    return static_cast<double>(ceil_div(blocks, h100().sms)) * shape.rows() * shape.columns *
-           division.split_steps * chosen.config.step_depth();
+    const int whole = division.whole_tiles * shape.cluster;
+    const int blocks = whole + (division.split_tiles() * division.splits.value * shape.cluster);
+    const int whole_rounds = ceil_div(whole, h100().sms);
+    const int steps = (whole_rounds * division.steps) +
+                      ((ceil_div(blocks, h100().sms) - whole_rounds) * division.split_steps);
+    return static_cast<double>(steps) * shape.rows() * shape.columns * chosen.config.step_depth();
   }
 
   friend std::ostream& operator<<(std::ostream& out, const Product& product) {
@@ -118,6 +120,15 @@ TEST(GemmChoice, NorDoAFewMoreChannels) {
   }
 }
 
+TEST(GemmChoice, OnlyTheTilesPastTheLastFullWaveAreSplit) {
+  for (const int waves : {1, 2}) {
+    const Choice choice = Product{kInt4, 16, 128 * ((waves * h100().sms) + 1), 2048}.choice();
+    EXPECT_GT(choice.splits.count, 1);
+    EXPECT_EQ(choice.splits.whole_tiles * choice.config.shape.tile_channels(),
+              128 * waves * h100().sms);
+  }
+}
+
 TEST(GemmChoice, PackedExpertsKeepTheirTileUntilManyOutgrowIt) {
   constexpr int kExperts = 128;
   Form form = kInt4;
@@ -131,7 +142,7 @@ TEST(GemmChoice, PackedExpertsKeepTheirTileUntilManyOutgrowIt) {
   for (int mean = 96; mean <= 112; ++mean) EXPECT_EQ(tile_tokens(mean), 128) << mean;
 }
 
-TEST(GemmChoice, AtMostTwelveListedKernelsServeEveryNumberOfTokens) {
+TEST(GemmChoice, AtMostThirteenListedKernelsServeEveryNumberOfTokens) {
   Draws draws;
   for (const Form& form : kForms) {
     for (int i = 0; i < 12; ++i) {
@@ -139,13 +150,13 @@ TEST(GemmChoice, AtMostTwelveListedKernelsServeEveryNumberOfTokens) {
       if (i % 2 == 0)
         product = {form, 0, kWidths[draws.up_to(20) % kWidths.size()], 1024 * (i + 4)};
       const auto listed = every_choice(form, product.channels, product.depth, 1, h100());
-      ASSERT_LE(listed.size(), 12) << product;
+      ASSERT_LE(listed.size(), 13) << product;
       for (int turn = 1; turn <= 6000; ++turn) {
         product.tokens = turn <= 5000 ? turn : draws.up_to(24);
         const Choice choice = product.choice();
         const auto known = std::ranges::find(listed, choice.config, &Choice::config);
         ASSERT_NE(known, listed.end()) << product;
-        ASSERT_LE(choice.splits, known->splits) << product;
+        ASSERT_TRUE(!choice.splits.need_workspace() || known->splits.need_workspace()) << product;
       }
     }
   }
@@ -156,17 +167,19 @@ TEST(GemmChoice, SplitsFitTheWorkspaceAndLeaveTheKernelAlone) {
   for (const Form& form : kForms) {
     for (int i = 0; i < 5000; ++i) {
       const Product product = draws.product(form);
-      const std::size_t each = split_bytes(product.tokens, product.channels);
+      const auto bytes_of = [&](const Choice& choice) {
+        return partial_bytes(choice.config.shape, choice.splits, product.tokens, product.channels);
+      };
       const Choice wanted = product.choice();
-      ASSERT_TRUE(wanted.splits == 1 || wanted.splits * each <= kMostWorkspaceBytes) << product;
-      ASSERT_EQ(product.choice(wanted.splits * each).splits, wanted.splits) << product;
+      ASSERT_LE(bytes_of(wanted), kMostWorkspaceBytes) << product;
+      ASSERT_EQ(product.choice(bytes_of(wanted)).splits, wanted.splits) << product;
 
-      const int room = draws.up_to(4) - 1;
-      const Choice cut = product.choice(room * each);
+      const std::size_t room = bytes_of(wanted) * (draws.up_to(4) - 1) / 16;
+      const Choice cut = product.choice(room);
       const int steps = ceil_div(product.depth, cut.config.step_depth());
       ASSERT_EQ(cut.config, wanted.config) << product;
-      ASSERT_LE(cut.splits, std::max(room, 1)) << product;
-      ASSERT_LT((cut.splits - 1) * ceil_div(steps, cut.splits), steps) << product;
+      ASSERT_LE(bytes_of(cut), room) << product;
+      ASSERT_LT((cut.splits.count - 1) * ceil_div(steps, cut.splits.count), steps) << product;
     }
   }
 }

@@ -43,15 +43,19 @@ def test_many_tokens(target, kind):
     product.assert_right(product.run(target))
 
 
-def check_split_in_waves(target, request, kind, tile):
-    tokens, channels, partial_bytes = tile.split_in_waves(request)
-    product = Product(kind, tokens, channels, 592, zeros=zeros_for(kind))
-    inputs = {name: target.put(tensor) for name, tensor in product.inputs.items()}
-    out = target.put(torch.full((tokens, channels), torch.nan, dtype=torch.bfloat16))
-    workspace = target.poisoned_bytes(partial_bytes)
-    scaled_gemm(**inputs, out=out, workspace=workspace)
-    product.assert_right(target.get(out))
-    assert touched_bytes(target, workspace) > 0.7 * partial_bytes
+def check_each_split(target, request, kind, tile):
+    product, outs = None, []
+    for tokens, channels, partial_bytes in tile.each_split(request):
+        product = product or Product(kind, tokens, channels, 592, zeros=zeros_for(kind))
+        inputs = {name: target.put(tensor) for name, tensor in product.inputs.items()}
+        out = target.put(torch.full((tokens, channels), torch.nan, dtype=torch.bfloat16))
+        workspace = target.poisoned_bytes(partial_bytes + 16)
+        scaled_gemm(**inputs, out=out, workspace=workspace)
+        outs.append(target.get(out))
+        product.assert_right(outs[-1])
+        assert (touched_bytes(target, workspace) > 0) == (partial_bytes > 0)
+    # A cluster adds the splits in the same order as the second kernel.
+    assert tile.cluster > 1 or torch.equal(outs[0], outs[-1])
 
 
 @pytest.mark.parametrize("kind", ["fp8", "block"])
@@ -62,14 +66,19 @@ def check_split_in_waves(target, request, kind, tile):
     *(Tile(1, width, token_rows=1) for width in (64, 128)),
     *(Tile(1, n, warpgroups=1, blocks_per_sm=2) for n in (16, 32, 64)),
 )
-def test_splits_of_several_waves(target, request, kind, tile):
-    check_split_in_waves(target, request, kind, tile)
+def test_every_way_to_split(target, request, kind, tile):
+    check_each_split(target, request, kind, tile)
 
 
 @pytest.mark.parametrize("kind", ["fp8", "int8"])
-@each_tile(Tile(1, 144), Tile(1, 160, token_rows=1), Tile(1, 128, warpgroups=3, token_rows=1))
-def test_splits_of_several_waves_in_tiles_of_other_widths(target, request, kind, tile):
-    check_split_in_waves(target, request, kind, tile)
+@each_tile(
+    Tile(1, 144),
+    *(Tile(1, n, token_rows=1) for n in (96, 160)),
+    Tile(2, 128, token_rows=1),
+    Tile(1, 128, warpgroups=3, token_rows=1),
+)
+def test_every_way_to_split_in_tiles_of_other_widths(target, request, kind, tile):
+    check_each_split(target, request, kind, tile)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -149,8 +158,9 @@ def test_a_nan_stays_in_its_token(target, kind):
 
 
 @pytest.mark.only("sim", "gpu")
-@pytest.mark.parametrize("workspace_bytes", [16, 1 << 12, 3 << 11, WORKSPACE_BYTES])
-def test_splits_fit_any_workspace_and_repeat(target, workspace_bytes):
+@pytest.mark.parametrize("workspace_bytes", [16, 1 << 13, 3 << 12, WORKSPACE_BYTES])
+def test_splits_fit_any_workspace_and_repeat(target, monkeypatch, workspace_bytes):
+    monkeypatch.setenv("PAGEWARP_TUNE", "gemm.splits=8")
     product = Product("fp8", 8, 64, 4096)
     inputs = {name: target.put(tensor) for name, tensor in product.inputs.items()}
     workspace = target.poisoned_bytes(workspace_bytes)

@@ -164,15 +164,15 @@ def test_the_tiles_of_large_products(target, monkeypatch, shape):
 
 
 @each_tile(
-    *(Tile(1, columns) for columns in (144, 176, 128, 96, 64)),
+    *(Tile(1, columns) for columns in (144, 176, 128, 112, 96, 64)),
     *(Tile(2, 128, cluster) for cluster in (1, 2)),
     Tile(1, 208, cluster=2),
     *(Tile(1, columns, blocks_per_sm=2) for columns in (16, 32)),
     *(Tile(1, columns, warpgroups=1, blocks_per_sm=2) for columns in (16, 32, 64)),
 )
-def test_splits_of_several_waves(target, request, tile):
-    tokens, channels, partial_bytes = tile.split_in_waves(request)
-    check(target, random_layer(channels, 584), tokens, spare_bytes=partial_bytes)
+def test_every_way_to_split(target, request, tile):
+    for tokens, channels, partial_bytes in tile.each_split(request):
+        check(target, random_layer(channels, 584), tokens, spare_bytes=partial_bytes)
 
 
 @pytest.mark.only("gpu")

@@ -106,20 +106,19 @@ def test_a_deep_product_with_any_workspace(target, kind, workspace_bytes):
 @each_tile(
     *(Tile(2, 128, cluster) for cluster in (2, 1)),
     *(Tile(1, columns) for columns in (96, 144, 192)),
-    Tile(2, 96),
     Tile(1, 64),
     *(Tile(1, n, blocks_per_sm=2) for n in (16, 32)),
     *(Tile(1, n, warpgroups=1, blocks_per_sm=2) for n in (32, 64)),
 )
-def test_splits_of_several_waves(target, request, kind, tile):
-    tokens, channels, partial_bytes = tile.split_in_waves(request)
-    check(target, sparse_weights(kind, channels, 848), tokens, workspace_bytes=partial_bytes)
+def test_every_way_to_split(target, request, kind, tile):
+    for tokens, channels, partial_bytes in tile.each_split(request):
+        check(target, sparse_weights(kind, channels, 848), tokens, workspace_bytes=partial_bytes)
 
 
-@each_tile(*(Tile(1, n, cluster, warpgroups=3) for n, cluster in ((192, 2), (192, 1), (144, 1))))
+@each_tile(*(Tile(1, columns, warpgroups=3) for columns in (192, 144)))
 def test_4_bit_tiles_of_three_warpgroups(target, request, tile):
-    tokens, channels, partial_bytes = tile.split_in_waves(request)
-    check(target, sparse_weights("int4", channels, 848), tokens, workspace_bytes=partial_bytes)
+    for tokens, channels, partial_bytes in tile.each_split(request):
+        check(target, sparse_weights("int4", channels, 848), tokens, workspace_bytes=partial_bytes)
 
 
 @not_simulated

@@ -23,6 +23,7 @@
 #include "device/ptx/tma.cuh"
 #include "device/types.h"
 #include "device/warp.cuh"
+#include "gemm/kernels/hopper_cluster_sum.cuh"
 #include "gemm/kernels/hopper_epilogue.cuh"
 #include "gemm/kernels/hopper_gate.cuh"
 #include "gemm/kernels/hopper_gather.cuh"
@@ -61,10 +62,14 @@ PW_INLINE void multiply_tiles(const RunArgs& args, int warp) {
       PW_UNROLL
       for (int slab = 0; slab < kSlabs; ++slab)
         write_bare(args.problem, work, {staging, row_of(slab)}, sums[slab]);
-    } else if (args.partials != nullptr) {
+    } else if (args.leaves_partials(work)) {
       PW_UNROLL
       for (int slab = 0; slab < kSlabs; ++slab) write_partial(args, work, row_of(slab), sums[slab]);
     } else {
+      if constexpr (kMaySumInCluster) {
+        if (work.part >= 0 && !ClusterSum::add(args.division.splits, work.split, warp, sums))
+          return;
+      }
       terms.wait_until_full();
       PW_UNROLL
       for (int slab = 0; slab < kSlabs; ++slab)
@@ -80,6 +85,7 @@ PW_INLINE void run_hopper(const HopperArgs& args) {
     constexpr int kCopyingThreads = kGathers ? kGatherThreads : (Format::kCopiesScales ? 32 : 0);
     stage_ring().initialize(1, kMathWarps * kCluster, kCopyingThreads);
     term_ring().initialize(1, kMathWarps);
+    if (kMaySumInCluster && args.run.sums_in_cluster) ClusterSum::initialize(args.run.division);
     ptx::fence_mbarrier_init();
     if constexpr (!kGathers) ptx::prefetch_tensor_map(args.token_map);
   }
@@ -103,7 +109,7 @@ PW_INLINE void run_hopper(const HopperArgs& args) {
     if (warp == kMathWarps) {
       load_stages<Format>(args);
     } else if (warp == kMathWarps + 1) {
-      if (!kGrouped && args.run.partials == nullptr) load_terms(args.run);
+      if constexpr (!kGrouped) load_terms(args.run);
     } else if constexpr (kGathers) {
       gather_tokens(args);
     } else if constexpr (Format::kCopiesScales) {

@@ -14,6 +14,7 @@
 #include "device/warp.cuh"
 #include "gemm/kernels/hopper_stages.cuh"
 #include "gemm/kernels/problem.h"
+#include "gemm/kernels/sum_bits.cuh"
 #include "gemm/kernels/terms.h"
 #include "gemm/kernels/work.h"
 
@@ -33,21 +34,17 @@ struct Place {
   }
 };
 
-PW_INLINE u32 bits_of_sum(float sum) { return ptx::bits_of(sum); }
-PW_INLINE u32 bits_of_sum(int sum) { return static_cast<u32>(sum); }
-
 template <class Sum>
 PW_INLINE void write_partial(const RunArgs& args, const Work& work, int first_row,
                              const Sum (&sums)[kColumns / 2]) {
   const Problem& problem = args.problem;
-  u32* tile = args.partials + work.first_channel +
-              (((i64{work.split} * problem.tokens) + work.tokens.first) * problem.channels);
+  u32* tile = args.partial_row(work.part, 0, kTileChannels);
   PW_UNROLL
   for (int i = 0; i < kColumns / 2; i += kTokenRows ? 2 : 1) {
     const Place place =
         Place::of(first_row + quad_index() + (8 * half_of(i)), column_of(i) + (2 * lane_in_quad()));
     if (!place.exists(problem, work)) continue;
-    u32* target = tile + (i64{place.token} * problem.channels) + place.channel;
+    u32* target = tile + (place.token * kTileChannels) + place.channel;
     if constexpr (kTokenRows) {
       ptx::store_global(reinterpret_cast<Vector<u32, 2>*>(target),
                         Vector<u32, 2>{{bits_of_sum(sums[i]), bits_of_sum(sums[i + 1])}});

@@ -121,6 +121,7 @@ PW_INLINE void load_tile_terms(const Problem& problem, const Work& work, TileTer
 PW_INLINE void load_terms(const RunArgs& args) {
   TermRing ring = term_ring();
   for_each_work(args, [&](const Work& work) {
+    if (args.leaves_partials(work)) return;
     ring.wait_until_empty();
     load_tile_terms(args.problem, work, ring.tile());
     ring.publish();

@@ -9,18 +9,10 @@
 #include "gemm/kernels/hopper_runs.cuh"
 #include "gemm/kernels/hopper_stages.cuh"
 #include "gemm/kernels/problem.h"
+#include "gemm/kernels/sum_bits.cuh"
 #include "gemm/kernels/work.h"
 
 namespace pagewarp::gemm {
-
-template <bool kIsInteger>
-struct SumType {
-  using Type = float;
-};
-template <>
-struct SumType<true> {
-  using Type = int;
-};
 
 struct NoScales {
   NoScales() = default;

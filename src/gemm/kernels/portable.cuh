@@ -60,7 +60,7 @@ PW_INLINE void run_portable(const RunArgs& args) {
     const Work work = args.division.work(kCopy, args.problem, turn, 0, LoadGlobal{});
     Sums<typename Format::Sum> sums{};
     multiply_tile<Format>(args.problem, work, sums);
-    if (!kConfig.form.grouped && args.partials != nullptr) {
+    if (work.part >= 0) {
       write_partials(args, work, sums);
     } else {
       write_outputs(args.problem, work, sums);

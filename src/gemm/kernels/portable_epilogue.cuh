@@ -8,6 +8,7 @@
 #include "device/warp.cuh"
 #include "gemm/kernels/portable_stage.cuh"
 #include "gemm/kernels/problem.h"
+#include "gemm/kernels/sum_bits.cuh"
 #include "gemm/kernels/terms.h"
 #include "gemm/kernels/work.h"
 
@@ -33,17 +34,16 @@ PW_INLINE Sum sum_of_thread(const Sums<Sum>& sums, int token, int channel) {
 
 template <class Sum>
 PW_INLINE void write_partials(const RunArgs& args, const Work& work, const Sums<Sum>& sums) {
-  const Problem& problem = args.problem;
-  const i64 first_row = (i64{work.split} * problem.tokens) + work.tokens.first;
   PW_UNROLL
   for (int t = 0; t < kThreadTokens; ++t) {
     if (token_of_thread(t) >= work.tokens.count) break;
-    Sum* row = reinterpret_cast<Sum*>(args.partials) +
-               ((first_row + token_of_thread(t)) * problem.channels);
+    u32* row = args.partial_row(work.part, token_of_thread(t), kTileChannels);
     PW_UNROLL
     for (int c = 0; c < kThreadChannels; ++c) {
       const int channel = channel_of_thread(work, c);
-      if (channel < problem.channels) ptx::store_global(row + channel, sum_of_thread(sums, t, c));
+      if (channel >= args.problem.channels) continue;
+      ptx::store_global(row + (channel - work.first_channel),
+                        bits_of_sum(sum_of_thread(sums, t, c)));
     }
   }
 }

@@ -11,9 +11,9 @@
 
 namespace pagewarp::gemm {
 
-template <class SumType>
+template <class AnySum>
 struct PlainWeights {
-  using Sum = SumType;
+  using Sum = AnySum;
 
   static PW_INLINE void load(const Problem& problem, const Work& work, int step, Stage stage) {
     copy_weight_rows(problem, work, step, stage);

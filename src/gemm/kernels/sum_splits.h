@@ -3,6 +3,7 @@
 
 #include "device/types.h"
 #include "gemm/kernels/problem.h"
+#include "gemm/kernels/work.h"
 
 namespace pagewarp::gemm {
 
@@ -10,10 +11,10 @@ constexpr int kSumThreads = 128;
 constexpr int kSumChannels = 4;  ///< Of each thread.
 
 struct SumArgs {
-  Problem problem;
-  const u32* partials;  ///< As in RunArgs.
-  int splits;
-  Divisor token_threads;
+  RunArgs run;
+  Shape shape;            ///< Of the product's kernel.
+  Divisor token_threads;  ///< Of a block's tile, like the next.
+  Divisor tile_tokens;
 };
 
 }  // namespace pagewarp::gemm
