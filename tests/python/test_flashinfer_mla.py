@@ -181,6 +181,10 @@ def test_graph_follows_later_plans_and_sglangs_fast_plan(target, device, way):
                 wrapper._int_workspace_buffer,
                 wrapper._pin_memory_int_workspace_buffer,
             )
+            with pytest.raises(ValueError, match="both must have one more"):
+                plan(*spaces, qo_indptr[1:], kv_indptr, kv_lens, HEADS, LATENT, True)
+            with pytest.raises(ValueError, match="the last call of plan failed"):
+                wrapper.run(*batch.parts())
             with never_waiting(device):
                 (plan if way == "fast" else plan.default)(
                     *spaces, qo_indptr, kv_indptr, kv_lens, HEADS, LATENT, True

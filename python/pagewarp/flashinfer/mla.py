@@ -290,6 +290,13 @@ class BatchMLAPagedAttentionWrapper(IndexOwner):
         ranges, indptr, last_page_len = self._uploader.upload(lists) if self._uploader else lists
         self._schedule(ranges, PageLists(indptr, self._kv_indices_buf, last_page_len), causal)
 
+    @_failed_plan.recorded
+    def _plan_again(self, lists: Any, heads: int, head_dim_ckv: int, causal: bool) -> None:
+        self._plan.get(self._plan_name)
+        _mla_arguments.check_widths(self._plan_name, head_dim_ckv=head_dim_ckv, head_dim_kpe=0)
+        shape = {"heads": heads, "dtype": self._plan.spec["dtype"], "page_size": self._page_size}
+        self._schedule_lists(shape, lists, causal)
+
     def _plan_table(self, shape: dict[str, Any], batch: Any, causal: bool) -> None:
         operation = self._plan_name
         if self._use_cuda_graph:
@@ -398,12 +405,8 @@ class _FastPlan:
         head_dim_ckv: int,
         causal: bool,
     ) -> None:
-        wrapper = self._wrapper
-        wrapper._plan.get(wrapper._plan_name)
-        _mla_arguments.check_widths(wrapper._plan_name, head_dim_ckv=head_dim_ckv, head_dim_kpe=0)
-        dtype = wrapper._plan.spec["dtype"]
-        shape = {"heads": num_heads, "dtype": dtype, "page_size": wrapper._page_size}
-        wrapper._schedule_lists(shape, (qo_indptr, kv_indptr, kv_len_arr), bool(causal))
+        lists = qo_indptr, kv_indptr, kv_len_arr
+        self._wrapper._plan_again(lists, num_heads, head_dim_ckv, bool(causal))
 
     default = __call__
 
