@@ -56,8 +56,10 @@ struct WeightChecker {
     const TensorView& values = weights.values;
     check.tensor(name, values, x.device, {x.dtype, DType::kFloat8E4M3},
                  {{"experts"}, {"channels"}, {"depth"}});
-    const std::string experts = std::string("the number of experts in ") + name;
-    check.range(experts.c_str(), values.shape[0], 1, kMaxExperts);
+    if (const i64 experts = values.shape[0]; experts < 1 || experts > kMaxExperts) {
+      check.range((std::string("the number of experts in ") + name).c_str(), experts, 1,
+                  kMaxExperts);
+    }
     const gemm::Form form = unpacked_form(x.dtype, values.dtype != x.dtype);
     gemm::check_sizes(check, form.type, 0, values.shape[1], values.shape[2]);
     check.rows(name, values, 16);

@@ -55,6 +55,7 @@ Routing check_routing(const Checker& check, const RoutingTensors& tensors,
   const auto& [logits, bias, ids, weights] = tensors;
   check.shape("logits", logits, {{"tokens"}, {"experts"}});
   check.range("the number of tokens", logits.shape[0], 0, kMaxTokens);
+  check.range("the number of experts in logits", logits.shape[1], 1, kMaxExperts);
   const Config config = check_config(check, tensors, logits.shape[1], options);
   check.range("kept_groups", options.kept_groups, 1, options.groups);
   if (!std::isfinite(options.scale)) {

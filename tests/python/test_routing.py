@@ -145,7 +145,7 @@ def test_no_tokens():
         ({"scoring": "tanh"}, "scoring is 'tanh'"),
         ({"scale": torch.inf}, "scale is inf"),
         ({"logits": torch.zeros(16)}, "logits has shape"),
-        ({"logits": torch.zeros(3, 1025)}, "experts is 1025"),
+        ({"logits": torch.zeros(3, 1025)}, "experts in logits is 1025"),
         ({"logits": torch.zeros(3, 16).double()}, "logits has dtype"),
         ({"bias": torch.zeros(15)}, "bias has shape"),
         ({"ids": torch.zeros(3, 2)}, "ids has dtype"),
