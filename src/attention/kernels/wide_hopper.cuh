@@ -191,6 +191,12 @@ class MathGroup {
     if (!kConfig.query_in_registers && last) memory_.queries.release();
   }
 
+  /// The others only pad the output's groups of 32 columns, and stay zero.
+  using UsedSums = float[round_up(kValueDim, 16) / 2];
+  static PW_INLINE UsedSums& used_sums(Fragment& fragment) {
+    return reinterpret_cast<UsedSums&>(fragment.sums);
+  }
+
   static PW_INLINE void pin_weights(Weights& weights, int first, int end) {
     PW_UNROLL
     for (int step = 0; step < kKeySteps; ++step) {
@@ -202,12 +208,12 @@ class MathGroup {
   PW_INLINE void issue_values(Fragment& fragment, Weights& weights) {
     memory_.values.wait_until_full();
     const ValueTile values = memory_.values.tile();
-    ptx::pin_registers(fragment.sums);
+    ptx::pin_registers(used_sums(fragment));
     pin_weights(weights, 0, kKeySteps);
     ptx::wgmma_fence();
     PW_UNROLL
     for (int step = 0; step < kKeySteps; ++step) {
-      ptx::wgmma<kWeightType, true>(fragment.sums, weights[step],
+      ptx::wgmma<kWeightType, true>(used_sums(fragment), weights[step],
                                     values.transposed_descriptor(step), true);
       if (step == kEarlySteps - 1 || step == kKeySteps - 1) ptx::wgmma_commit();
     }
@@ -220,7 +226,7 @@ class MathGroup {
 
   PW_INLINE void await_values(Fragment& fragment, Weights& weights) {
     ptx::wgmma_wait<0>();
-    ptx::pin_registers(fragment.sums);
+    ptx::pin_registers(used_sums(fragment));
     pin_weights(weights, kEarlySteps, kKeySteps);
     memory_.values.release();
   }
