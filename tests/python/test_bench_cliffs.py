@@ -95,6 +95,15 @@ def test_file_is_whole_after_each_record(tmp_path):
     assert path.read_text() == SAMPLE.read_text()
 
 
+def test_report_marks_a_ratio_that_would_beat_the_hardware(tmp_path, capsys):
+    stored = json.loads(SAMPLE.read_text())
+    (built_in,) = (shape for shape in stored["shapes"] if shape["role"] == "built-in")
+    built_in["timings"][1]["us"] = 120
+    (tmp_path / "sweep.json").write_text(json.dumps(stored))
+    main(["bench", "--report", str(tmp_path / "sweep.json")])
+    assert "has 0.25; it would need 11.0 us, under its limit of 20.0" in capsys.readouterr().out
+
+
 def test_report_of_the_stored_sample(capsys):
     assert main(["bench", "--report", str(SAMPLE)]) == 1
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]

@@ -1,6 +1,6 @@
 """The sweep's records as text: every shape, then the growth, the cliffs and the failures."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from pagewarp.bench._plot import limit_us
 from pagewarp.bench._report import OURS, Measurement
@@ -13,14 +13,15 @@ _FAILURE_CHARACTERS = 200
 
 def report(records: Sequence[Record]) -> str:
     margin, step = f"{cliffs.MARGIN - 1:.0%}", f"{cliffs.STEP - 1:.0%}"
+    limits = _limits(records)
     found = {
         f"Over {margin} behind a peer that does the same job": cliffs.behind_same_job(records),
         f"Against an easier or wider job, over {margin} worse than the nearest built-in case": (
-            cliffs.behind_other_job(records)
+            _marked_if_out_of_reach(cliffs.behind_other_job(records), records, limits)
         ),
         f"Steps of over {step} in a ladder": cliffs.steps(records),
     }
-    lines = [*_table(records), *_growth(records)]
+    lines = [*_table(records, limits), *_growth(records)]
     for title, listed in found.items():
         lines += ["", f"{title}: {len(listed)}"]
         lines += [f"{c.factor:5.2f}x {c.name}: {c.detail}" for c in listed]
@@ -32,14 +33,34 @@ def failed(records: Sequence[Record]) -> bool:
     return any(t.failure and t.impl == OURS for record in records for t in record.timings)
 
 
-def _table(records: Sequence[Record]) -> Iterator[str]:
+def _limits(records: Sequence[Record]) -> dict[str, float]:
+    """Each shape's hardware limit, if the calibration was timed."""
     read, gemm = (_calibration(records, f"calibration-{kind}") for kind in ("read", "gemm"))
+    return {
+        r.name: limit_us(Measurement(0, None, r.flops, r.bytes_moved), read, gemm, fp8=r.eight_bit)
+        for r in records
+        if read and gemm and r.role != "calibration"
+    }
+
+
+def _marked_if_out_of_reach(
+    listed: Sequence[cliffs.Cliff], records: Sequence[Record], limits: Mapping[str, float]
+) -> list[cliffs.Cliff]:
+    """A peer that is very slow on the built-in case can set a ratio that no kernel could keep."""
+    times = {record.name: record.us or 0 for record in records}
+
+    def marked(cliff: cliffs.Cliff) -> cliffs.Cliff:
+        needed, limit = times[cliff.name] * cliffs.MARGIN / cliff.factor, limits.get(cliff.name, 0)
+        mark = f"; it would need {needed:.1f} us, under its limit of {limit:.1f}"
+        return cliff._replace(detail=cliff.detail + mark) if needed < limit else cliff
+
+    return [marked(cliff) for cliff in listed]
+
+
+def _table(records: Sequence[Record], limits: Mapping[str, float]) -> Iterator[str]:
     yield f"{'shape':{_NAME}} {'us':>10} {'limit':>10}  peers (us)"
     for record in sorted(records, key=lambda r: (r.family, r.series or "", r.role)):
-        limit = "-"
-        if read and gemm and record.role != "calibration":
-            work = Measurement(0, None, record.flops, record.bytes_moved)
-            limit = f"{limit_us(work, read, gemm, fp8=record.eight_bit):.1f}"
+        limit = f"{limits[record.name]:.1f}" if record.name in limits else "-"
         peers = ", ".join(
             f"{t.impl} {t.us:.1f}" + (f" ({t.job})" if t.job != "same" else "")
             for t in record.timings
