@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstdint>
 #include <numeric>
 #include <optional>
@@ -24,6 +25,17 @@ std::vector<KernelSource> sources_of(const Choice& choice, const AttentionVarian
   if (choice.wide) sources.push_back(kernel_source(choice.wide->config, variant, limits));
   if (choice.narrow) sources.push_back(kernel_source(choice.narrow->config, variant, limits));
   return sources;
+}
+
+/// How many blocks of the schedule write each kernel's list. One SM is slow to write a long one.
+int list_parts(const AttentionSpec& spec, const DeviceLimits& limits) {
+  constexpr int kMostParts = 16;
+  constexpr int kItemsOfPart = 16;
+  constexpr int kRowsOfItem = 128;
+  const i64 items = (i64{spec.max_requests} * spec.kv_heads) +
+                    (i64{spec.max_query_tokens} * spec.query_heads / kRowsOfItem);
+  const i64 parts = std::min<i64>({items / kItemsOfPart, limits.sms / 2, kMostParts});
+  return static_cast<int>(std::bit_floor(static_cast<u64>(std::max<i64>(parts, 1))));
 }
 
 /// TMA needs rows aligned to 16 bytes, and cannot repeat one as a stride of 0 on a longer axis
@@ -95,8 +107,8 @@ class CudaBackend final : public Backend {
   void schedule(const BatchIndex& batch, Visibility hint, Stream stream) override {
     schedule_.batch = batch;
     schedule_.hint = hint;
-    const int blocks = schedule_.wide.blocks > 0 && schedule_.narrow.blocks > 0 ? 2 : 1;
-    device_.launch(schedule_kernel_, blocks, &schedule_, stream);
+    const int kernels = schedule_.wide.blocks > 0 && schedule_.narrow.blocks > 0 ? 2 : 1;
+    device_.launch(schedule_kernel_, kernels * list_parts(spec_, limits_), &schedule_, stream);
   }
 
   void run(const Problem& problem, const AttentionVariant* variant, Stream stream) override {

@@ -48,7 +48,7 @@ KernelPlan lay_out_kernel(const AttentionSpec& spec, const std::optional<KernelC
   plan.lists.first_block_slot = plan.slots;
   plan.requests = arena.take<Request>(spec.max_requests);
   plan.first_items = arena.take<Vector<int, 2>>(spec.max_requests);
-  plan.item_requests = arena.take<int>(items);
+  plan.listed_items = arena.take<ListedItem>(items);
   plan.line = arena.take<i64>(items + 1);
   plan.lists.blocks = arena.take<BlockWork>(plan.blocks);
   plan.lists.items = arena.take<WorkItem>(items + plan.blocks);

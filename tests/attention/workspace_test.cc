@@ -64,7 +64,7 @@ class Extents {
     EXPECT_GE(plan.lists.slot_floats, slot_rows * partial_row_floats(spec.value_dim));
     add(plan.requests, spec.max_requests);
     add(plan.first_items, spec.max_requests);
-    add(plan.item_requests, items);
+    add(plan.listed_items, items);
     add(plan.line, items + 1);
     add(plan.lists.blocks, plan.blocks);
     add(plan.lists.items, items + plan.blocks);  // Each block may cut one more item in two.

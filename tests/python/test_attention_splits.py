@@ -83,3 +83,11 @@ def test_uneven_lengths(large, case, workspace):
 
 def test_more_items_than_the_schedule_keeps_in_shared_memory(large):
     check(large, Case([(1, b % 3) for b in range(900)], heads=(3, 3)))
+
+
+def test_more_rounds_of_wide_items_than_are_ranked_exactly(large):
+    check(large, Case([(17, 17 + 71 * b % 150) for b in range(115)], heads=(6, 6), head_dim=32))
+
+
+def test_equal_items_that_do_not_fill_the_last_block(large):
+    check(large, Case([(1, 300)] * 133, heads=(1, 1)))

@@ -82,6 +82,17 @@ def test_bad_query_range_is_not_written(target, requests, entry, value, unwritte
     check(target, batch, Status.BAD_QUERY_RANGE)
 
 
+@pytest.mark.parametrize("entry", [300, 302], ids=["across-threads", "within-a-thread"])
+def test_overlap_when_a_thread_of_the_schedule_has_three_requests(target, entry):
+    """Request `entry` starts inside the queries of an earlier one."""
+    requests = [(0, 0)] * 1030
+    requests[entry - 2] = requests[entry] = requests[-1] = (2, 9)
+    batch = Batch(Case(requests, heads=(1, 1), headroom=2))
+    batch.tensors["query_indptr"][entry] = 1
+    del batch.requests[entry]
+    check(target, batch, Status.BAD_QUERY_RANGE)
+
+
 @both_kernels
 def test_queries_within_the_maxima_but_past_the_end_of_q(target, requests):
     batch = Batch(Case(requests, headroom=4))

@@ -1,5 +1,6 @@
 // Turns lengths into a balanced list of work for each block of the wide and narrow kernels.
-// One block plans each kernel; within it, thread i keeps the books of that kernel's block i.
+// A block plans a whole kernel; within it, thread i keeps the books of that kernel's block i.
+// Several blocks make the same plan, and each writes a part of it.
 //
 // Few items are apportioned: each gets blocks of its own. Otherwise wide items are first dealt
 // whole. What is left, and all narrow work, is poured: the items are laid end to end, each block
@@ -12,6 +13,7 @@
 #include "attention/kernels/schedule_items.cuh"
 #include "attention/kernels/schedule_memory.cuh"
 #include "attention/kernels/schedule_pieces.cuh"
+#include "attention/kernels/schedule_requests.cuh"
 #include "attention/kernels/work.h"
 #include "device/ptx/memory.cuh"
 #include "device/ptx/thread.cuh"
@@ -19,7 +21,7 @@
 
 namespace pagewarp::attn {
 
-PW_INLINE void share_out(const KernelPlan& plan, bool narrow, const ItemList& items,
+PW_INLINE void share_out(const KernelPlan& plan, bool narrow, ListPart part, const ItemList& items,
                          const ScheduleMemory& memory, ScheduleScan& scan) {
   const Apportionment apportionment(plan.cost, items, memory, scan);
   int blocks = apportionment.blocks;
@@ -30,14 +32,15 @@ PW_INLINE void share_out(const KernelPlan& plan, bool narrow, const ItemList& it
   } else {
     blocks = choose_blocks(items, plan.cost);
     const i64 target = static_cast<i64>(ratio(items.total_cost, blocks)) + 1;
-    if (!narrow) hand = Dealer(plan, items, memory, blocks).deal(target + plan.cost.split, scan);
+    if (!narrow) hand = Dealer(plan, items, memory, part, blocks).deal(target + plan.cost.split);
     cut = pour(plan.cost, items, hand, blocks, target, scan);
   }
   PieceList(plan, !narrow && plan.segment_steps > 0, items, memory, cut, blocks, scan)
-      .write(hand, apportionment.blocks > 0);
+      .write(part, hand, apportionment.blocks > 0);
+  hand.list_held(plan.lists, items, blocks);
 }
 
-PW_INLINE void plan_kernel(const ScheduleArgs& args, bool narrow) {
+PW_INLINE void plan_kernel(const ScheduleArgs& args, bool narrow, ListPart part) {
   const KernelPlan& plan = narrow ? args.narrow : args.wide;
   const ScheduleMemory memory(plan);
   ScheduleScan scan(ptx::shared_base());
@@ -53,24 +56,28 @@ PW_INLINE void plan_kernel(const ScheduleArgs& args, bool narrow) {
       ptx::store_global(&args.header->status, PlanStatus{args.plan_tag, 0});
     }
   }
-  const ItemList items(args, narrow, memory, scan);
-  if (keeps_status && items.faults != 0) {
-    ptx::atomic_or_global(&args.header->status.faults, items.faults);
+  OwnRequests requests(args.batch, memory, scan);
+  const ItemList items(args, narrow, requests, memory, scan);
+  if (keeps_status && requests.faults != 0) {
+    ptx::atomic_or_global(&args.header->status.faults, requests.faults);
   }
 
   if (items.count > 0) {
-    share_out(plan, narrow, items, memory, scan);
-  } else if (ptx::thread_index() < plan.blocks) {
+    share_out(plan, narrow, part, items, memory, scan);
+  } else if (ptx::thread_index() < plan.blocks && part.index == 0) {
     ptx::store_global(&plan.lists.blocks[ptx::thread_index()].range, ItemRange{});
   }
 }
 
 PW_KERNEL(attention_schedule, kScheduleThreads, 1, ScheduleArgs) {
+  // If there are two kernels, the odd blocks plan the narrow one.
+  const int both = args.wide.blocks > 0 && args.narrow.blocks > 0 ? 1 : 0;
+  const ListPart part{ptx::block_index() >> both, ptx::block_count() >> both};
   // Each call is compiled for its own kernel, which leaves much out of the narrow one's.
-  if (ptx::block_index() == 1 || args.wide.blocks == 0) {
-    plan_kernel(args, true);
+  if ((ptx::block_index() & both) == 1 || args.wide.blocks == 0) {
+    plan_kernel(args, true, part);
   } else {
-    plan_kernel(args, false);
+    plan_kernel(args, false, part);
   }
 }
 

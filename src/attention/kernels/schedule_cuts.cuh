@@ -127,15 +127,24 @@ PW_INLINE Cut pour(const CostModel& cost, const ItemList& items, const Hand& han
                    i64 target, ScheduleScan& scan) {
   const int block = ptx::thread_index();
   if (hand.next_item >= items.count) return {items.count, 0};
-  Prefix<i64> rooms{block, blocks};
-  if (hand.next_item > 0)
-    rooms = scan.sum(block < blocks ? greater<i64>(target - hand.load, 0) : 0);
+  Prefix<int> rooms{block, blocks};
+  if (hand.next_item > 0) {
+    // Only their proportions count, so rooms are scaled down until their sum fits an int.
+    const int shift =
+        32 - ptx::leading_zeros(static_cast<u32>(target >> (31 - log2_of(kMaxBlocks))));
+    const i64 room = block < blocks ? greater<i64>(target - hand.load, 0) : 0;
+    rooms = scan.sum(static_cast<int>(room >> shift));
+  } else if (items.total_cost == items.count * items.cost_of(items.longest_steps)) {
+    // Equal items stay whole if only the last block is then short of some.
+    const int each = ceil_div(items.count, blocks);
+    if ((blocks - 1) * each < items.count) return {block < blocks ? block * each : items.count, 0};
+  }
   if (block >= blocks) return {items.count, 0};
   if (block == 0) return {hand.next_item, 0};
 
   // However this is rounded, it never falls from one block to the next.
   const i64 dealt = items.start_of(hand.next_item);
-  const float per_room = ratio(items.total_cost - dealt, greater<i64>(rooms.total, 1));
+  const float per_room = ratio(items.total_cost - dealt, greater(rooms.total, 1));
   const i64 point = dealt + static_cast<i64>(static_cast<float>(rooms.before) * per_room);
   const int item =
       last_where(hand.next_item, items.count, [&](int i) { return items.start_of(i) <= point; });

@@ -4,8 +4,8 @@
 
 #include "attention/kernels/schedule_items.cuh"
 #include "attention/kernels/schedule_memory.cuh"
+#include "attention/kernels/schedule_ranks.cuh"
 #include "attention/kernels/work.h"
-#include "device/block_scan.cuh"
 #include "device/ptx/memory.cuh"
 #include "device/ptx/thread.cuh"
 #include "device/types.h"
@@ -17,120 +17,124 @@ struct Hand {
   int next_item = 0;  ///< The first that no block has got.
   int items = 0;      ///< Of this thread's block.
   i64 load = 0;       ///< Their cost.
+  /// One of them that is not listed yet, or -1. Listing it last keeps no other thread waiting.
+  int held_item = -1;
+  int held_round = 0;
+
+  PW_INLINE void list_held(const WorkLists& lists, const ItemList& all, int blocks) const {
+    if (held_item < 0) return;
+    const int block = ptx::thread_index();
+    ptx::store_global(
+        held_round == 0 ? &lists.blocks[block].first : lists.items + (held_round * blocks) + block,
+        all.item(held_item));
+  }
 };
 
-/// Each thread takes an item, so several rounds go at once. They alternate in direction, which
+/// Each thread takes an item, so a turn deals several rounds. They alternate in direction, which
 /// keeps the loads level.
 class Dealer {
  public:
   PW_INLINE Dealer(const KernelPlan& plan, const ItemList& items, const ScheduleMemory& memory,
-                   int blocks)
-      : plan_(plan),
-        items_(items),
-        memory_(memory),
-        blocks_(blocks),
-        rounds_(lesser(kScheduleThreads / blocks, ceil_div(items.count, blocks))),
-        round_(ptx::thread_index() / blocks) {}
+                   ListPart part, int blocks)
+      : plan_(plan), items_(items), memory_(memory), part_(part), blocks_(blocks), seat_(blocks) {}
 
   /// Deals rounds until one would carry a block's load past `most`.
-  PW_INLINE Hand deal(i64 most, ScheduleScan& scan) const {
+  [[nodiscard]] PW_INLINE Hand deal(i64 most) {
+    const bool is_block = ptx::thread_index() < blocks_;
+    if (ptx::thread_index() == 0) memory_.fitting_rounds.set(0, seat_.rounds);
+    store_keys(0, 0);
     Hand hand;
     PW_NO_UNROLL
-    for (int kept = rounds_; kept == rounds_ && hand.next_item < items_.count;) {
-      propose_rounds(hand);
-      int fitting = 0;
-      PW_NO_UNROLL
-      for (i64 load = hand.load; fitting < rounds_; ++fitting) {
-        load += proposed_cost(fitting);
-        if (load > most) break;
-      }
-      kept = rounds_ - scan.max(rounds_ - fitting).total;
-      PW_NO_UNROLL
-      for (int round = 0; round < kept; ++round) {
-        hand.load += proposed_cost(round);
-        hand.items += proposed_steps(round) >= 0 ? 1 : 0;
-      }
-      hand.next_item += kept * blocks_;
+    for (int dealt = 0, kept = seat_.rounds;
+         kept == seat_.rounds && hand.next_item < items_.count;) {
+      const int rank = sort_rounds(hand.next_item);
+      const Share share = is_block ? share_of(rank, hand.load, most) : Share{};
+      store_keys(hand.next_item + (seat_.rounds * blocks_), share.loads[kRounds - 1]);
+      kept = memory_.fitting_rounds[0];
+      if (is_block) take(share, dealt, kept, hand);
+      dealt += kept;
+      hand.next_item = dealt * blocks_;
     }
     return hand;
   }
 
  private:
-  static constexpr int kLastKey = 0x7FFFFFFF;
-  static constexpr int kLengthKeys = (kLastKey / kScheduleThreads / kScheduleThreads) + 1;
+  static constexpr int kRounds = Seat::kMostRounds;
+  /// Only the last rounds need the exact order, as they make up for the others.
+  static constexpr int kExactRounds = 3;
 
-  /// Orders by `value`, then by thread. Values past the clamp only cost some balance.
-  [[nodiscard]] static PW_INLINE int sort_key(i64 value) {
-    constexpr i64 kLargest = kLastKey / kScheduleThreads;
-    return (static_cast<int>(clamp<i64>(value, 0, kLargest)) * kScheduleThreads) +
-           ptx::thread_index();
-  }
+  /// What a block would get in each round of a turn, or -1, and its load after that.
+  struct Share {
+    int items[kRounds];
+    i64 loads[kRounds];
+  };
 
-  /// How many of `count` keys from number `first` on are less than `key`. They are read four at a
-  /// time, so all earlier keys must be less than it, and all later ones greater.
-  static PW_INLINE int rank_among(SharedArray<int> keys, int first, int count, int key) {
-    const SharedArray<Vector<int, 4>> fours{keys.base};
-    u32 less[4] = {};
-    for (int i = first / 4; i < ceil_div(first + count, 4); ++i) {
-      const Vector<int, 4> four = fours[i];
-      PW_UNROLL
-      for (int j = 0; j < 4; ++j) less[j] += static_cast<u32>(four.at[j] - key) >> 31;
-    }
-    return static_cast<int>(less[0] + less[1] + less[2] + less[3]) - (first % 4);
-  }
-
-  /// Writes the next rounds' items to the blocks that would get them.
-  PW_INLINE void propose_rounds(const Hand& hand) const {
-    const int thread = ptx::thread_index();
-    const int index = hand.next_item + thread;
-    const bool in_round = round_ < rounds_;
-    const bool exists = in_round && index < items_.count;
-    const int steps = exists ? items_.steps_of(index) : -1;
-    // Round by round, the longest first. A gap counts as shorter than any item.
-    const int item_key =
-        sort_key((round_ * kLengthKeys) + kLengthKeys - 2 - lesser(steps, kLengthKeys - 2));
-    memory_.item_keys.set(thread, item_key);
-    memory_.load_keys.set(thread, thread < blocks_ ? sort_key(hand.load) : kLastKey);
-    ptx::sync_block();
-
-    // The last threads rank the blocks, as they are the likeliest to have no item.
-    const bool level = hand.next_item == 0;
-    if (const int block = kScheduleThreads - 1 - thread; block < blocks_) {
-      const SharedArray<int> keys = memory_.load_keys;
-      memory_.block_by_rank.set(level ? block : rank_among(keys, 0, blocks_, keys[block]), block);
-    }
-    const int rank =
-        in_round ? rank_among(memory_.item_keys, round_ * blocks_, blocks_, item_key) : 0;
-    ptx::sync_block();
-
-    if (in_round) {
-      const int position =
-          (round_ * blocks_) + memory_.block_by_rank[round_ % 2 == 0 ? rank : blocks_ - 1 - rank];
-      memory_.proposed_steps.set(position, steps);
-      WorkItem* target = level && round_ == 0 ? &plan_.lists.blocks[position].first
-                                              : plan_.lists.items + hand.next_item + position;
-      if (exists) ptx::store_global(target, items_.item(index));
-    }
+  /// Prepares the turn that starts at `first_item`, when this thread's block has `load`.
+  PW_INLINE void store_keys(int first_item, i64 load) {
+    const int index = first_item + (seat_.round * blocks_) + seat_.number;
+    const bool exists = seat_.taken && index < items_.count;
+    own_ = exists ? Offer{index, items_.steps_of(index)} : Offer{-1, -1};
+    item_key_ = seat_.store_key(memory_.item_keys, Seat::kLargestValue - 1 - own_.steps);
+    load_key_ = seat_.store_key(memory_.load_keys, load);
     ptx::sync_block();
   }
 
-  /// Of the item that this thread's block would get in a round, or -1. Only the last has gaps.
-  [[nodiscard]] PW_INLINE int proposed_steps(int round) const {
-    const int block = ptx::thread_index();
-    return block < blocks_ ? memory_.proposed_steps[(round * blocks_) + block] : -1;
+  /// Sorts each round of the turn, the longest item first and gaps last. Returns the rank of this
+  /// thread's block by load.
+  [[nodiscard]] PW_INLINE int sort_rounds(int first_item) const {
+    const bool exact = items_.count - first_item <= kExactRounds * blocks_;
+    int rank = seat_.number;
+    if (seat_.taken) {
+      const int place = own_.item < 0 ? rank : seat_.rank(memory_.item_keys, item_key_, exact);
+      memory_.offers.set((seat_.round * blocks_) + place, own_);
+      if (seat_.round == 0 && first_item > 0)
+        rank = seat_.rank(memory_.load_keys, load_key_, exact);
+    }
+    ptx::sync_block();
+    return rank;
   }
 
-  [[nodiscard]] PW_INLINE i64 proposed_cost(int round) const {
-    const int steps = proposed_steps(round);
-    return steps >= 0 ? items_.cost_of(steps) : 0;
+  /// It also lowers `fitting_rounds` to those that keep the load within `most`.
+  [[nodiscard]] PW_INLINE Share share_of(int rank, i64 load, i64 most) const {
+    Share share;
+    int fitting = 0;
+    PW_UNROLL
+    for (int i = 0; i < kRounds; ++i) {
+      const int place = (i * blocks_) + (i % 2 == 0 ? rank : blocks_ - 1 - rank);
+      const Offer offer = i < seat_.rounds ? memory_.offers[place] : Offer{-1, -1};
+      load += offer.item < 0 ? 0 : items_.cost_of(offer.steps);
+      share.items[i] = offer.item;
+      share.loads[i] = load;
+      fitting += load <= most ? 1 : 0;
+    }
+    if (fitting < seat_.rounds) ptx::atomic_min_shared(memory_.fitting_rounds.base, fitting);
+    return share;
+  }
+
+  /// Keeps the first `kept` rounds of a turn that follows `dealt` rounds.
+  PW_INLINE void take(const Share& share, int dealt, int kept, Hand& hand) const {
+    PW_UNROLL
+    for (int i = 0; i < kRounds; ++i) {
+      if (i >= kept || share.items[i] < 0) continue;
+      hand.load = share.loads[i];
+      ++hand.items;
+      if (!part_.has(dealt + i)) continue;
+      hand.list_held(plan_.lists, items_, blocks_);
+      hand.held_item = share.items[i];
+      hand.held_round = dealt + i;
+    }
   }
 
   const KernelPlan& plan_;
   const ItemList& items_;
   const ScheduleMemory& memory_;
+  ListPart part_;
   int blocks_;
-  int rounds_;
-  int round_;  ///< Of this thread's item.
+  Seat seat_;
+  // Of this thread in the next turn.
+  Offer own_{};
+  int item_key_ = 0;
+  int load_key_ = 0;
 };
 
 }  // namespace pagewarp::attn

@@ -6,8 +6,8 @@
 #pragma once
 
 #include "attention/kernels/batch.h"
-#include "attention/kernels/kept_requests.cuh"
 #include "attention/kernels/schedule_memory.cuh"
+#include "attention/kernels/schedule_requests.cuh"
 #include "attention/kernels/work.h"
 #include "device/block_scan.cuh"
 #include "device/ptx/math.cuh"
@@ -31,20 +31,19 @@ class ItemList {
   i64 total_cost = 0;
   int longest_steps = 0;
   int blocks = 0;  ///< How many of the kernel's blocks may take work.
-  u32 faults = 0;  ///< Of the requests that this thread has read.
 
-  PW_INLINE ItemList(const ScheduleArgs& args, bool narrow, const ScheduleMemory& memory,
-                     ScheduleScan& scan)
+  PW_INLINE ItemList(const ScheduleArgs& args, bool narrow, OwnRequests& requests,
+                     const ScheduleMemory& memory, ScheduleScan& scan)
       : args_(args), plan_(narrow ? args.narrow : args.wide), memory_(memory), narrow_(narrow) {
     if (ptx::thread_index() == 0) {
       memory.line.set(0, 0);
       memory.longest_steps.set(0, 0);
     }
-    read_requests(scan);
+    find_share(requests, scan);
     if (narrow) {
-      list_narrow_items(scan);
+      list_narrow_items(requests, scan);
     } else {
-      number_wide_items(scan);
+      number_wide_items(requests, scan);
       measure_wide_items(scan);
     }
     longest_steps = ptx::max_of_lanes(longest_steps);
@@ -60,14 +59,11 @@ class ItemList {
   /// The cost of all earlier items. `index` may be `count`.
   [[nodiscard]] PW_INLINE i64 start_of(int index) const { return memory_.line[index]; }
 
-  [[nodiscard]] PW_INLINE int steps_of(int index) const {
-    const u64 cost = start_of(index + 1) - start_of(index) - plan_.cost.item;
-    return static_cast<int>(cost / CostModel::kStepCost);
-  }
+  [[nodiscard]] PW_INLINE int steps_of(int index) const { return memory_.items[index].steps; }
 
   /// The whole item, not split.
   [[nodiscard]] PW_INLINE WorkItem item(int index) const {
-    return item_of_request(memory_.item_requests[index], index);
+    return item_of_request(memory_.items[index].request, index);
   }
 
  private:
@@ -76,6 +72,10 @@ class ItemList {
 
   [[nodiscard]] PW_INLINE int rows_of(const Request& request) const {
     return request.query_len * args_.group.value;
+  }
+
+  [[nodiscard]] PW_INLINE bool is_narrow(const Request& request) const {
+    return rows_of(request) <= args_.narrow.max_request_rows;
   }
 
   [[nodiscard]] PW_INLINE int tiles_of(const Request& request, const KernelPlan& plan) const {
@@ -98,22 +98,16 @@ class ItemList {
            static_cast<float>(greater(keys.end - keys.begin, 0) + per_item);
   }
 
-  /// Stores each request with sound bounds, and finds this kernel's share of the SMs.
-  PW_INLINE void read_requests(ScheduleScan& scan) {
-    int claimed_tokens = 0;
+  /// Finds this kernel's share of the SMs.
+  PW_INLINE void find_share(OwnRequests& requests, ScheduleScan& scan) {
     float own_keys = 0;
     float other_keys = 0;
-    PW_NO_UNROLL
-    for (int first = 0; first < args_.batch.requests; first += kScheduleThreads) {
-      const int b = first + ptx::thread_index();
-      Request request = read_kept_request(args_.batch, b, scan, claimed_tokens, faults);
-      const bool narrow = rows_of(request) <= args_.narrow.max_request_rows;
+    requests.for_each([&](int, const Request& request) {
+      const bool narrow = is_narrow(request);
       const float keys = estimate_keys(request, narrow);
       own_keys += narrow == narrow_ ? keys : 0.0F;
       other_keys += narrow == narrow_ ? 0.0F : keys;
-      if (narrow != narrow_) request.query_len = 0;
-      if (b < args_.batch.requests) memory_.requests.set(b, request);
-    }
+    });
     own_keys = scan.sum(own_keys).total;
     blocks = plan_.blocks;
     if (args_.shared_sms > 0 && own_keys > 0) {
@@ -149,53 +143,67 @@ class ItemList {
     return shift > 0 && length > block_keys_ >> shift ? shift - 1 : shift;
   }
 
-  /// A narrow request's items are alike, so its own thread lists them all.
-  PW_INLINE void list_narrow_items(ScheduleScan& scan) {
-    PW_NO_UNROLL
-    for (int first = 0; first < args_.batch.requests; first += kScheduleThreads) {
-      const int b = first + ptx::thread_index();
-      int own = 0;
-      int steps = 0;
-      if (b < args_.batch.requests) {
-        const Request request = memory_.requests[b];
-        const int head_shift = head_shift_of(request);
-        own = request.query_len > 0 ? args_.kv_heads >> head_shift : 0;
-        steps = own > 0 ? count_steps(keys_of(request, 0, request.query_len - 1), head_shift) : 0;
-      }
-      longest_steps = greater(longest_steps, steps);
-      const Prefix<int> items = scan.sum(own);
-      const Prefix<i64> costs = scan.sum(own * cost_of(steps));
-      const int index = count + items.before;
-      if (own > 0) memory_.first_items.set(b, {{index, 0}});
-      PW_NO_UNROLL
-      for (int i = 0; i < own; ++i) {
-        memory_.item_requests.set(index + i, b);
-        memory_.line.set(index + i + 1, total_cost + costs.before + ((i + 1) * cost_of(steps)));
-      }
-      count += items.total;
-      total_cost += costs.total;
-    }
+  /// The items of a request in the narrow kernel, which are alike.
+  struct NarrowItems {
+    int count;
+    int steps;
+  };
+
+  [[nodiscard]] PW_INLINE NarrowItems narrow_items_of(const Request& request) const {
+    if (request.query_len == 0 || !is_narrow(request)) return {};
+    const int head_shift = head_shift_of(request);
+    return {args_.kv_heads >> head_shift,
+            count_steps(keys_of(request, 0, request.query_len - 1), head_shift)};
   }
 
-  PW_INLINE void number_wide_items(ScheduleScan& scan) {
-    u64 counts = 0;  // Of early items in the lower half, and of late ones in the upper.
-    PW_NO_UNROLL
-    for (int first = 0; first < args_.batch.requests; first += kScheduleThreads) {
-      const int b = first + ptx::thread_index();
-      const bool exists = b < args_.batch.requests;
-      const Request request = exists ? memory_.requests[b] : Request{};
-      const KeyRange keys = keys_of(request, request.query_len - 1, request.query_len - 1);
-      const bool late = keys.end - keys.begin > block_keys_ / 2;
-      const u32 own = tiles_of(request, plan_) * args_.kv_heads;
-      const Prefix<u64> items = scan.sum(u64{own} << (late ? 32 : 0));
-      const u64 before = counts + items.before;
-      if (exists) {
-        memory_.first_items.set(b, {{static_cast<int>(before), static_cast<int>(before >> 32)}});
+  PW_INLINE void list_narrow_items(OwnRequests& requests, ScheduleScan& scan) {
+    NarrowItems items{};
+    int own_count = 0;
+    i64 own_cost = 0;
+    requests.for_each([&](int, const Request& request) {
+      items = narrow_items_of(request);
+      own_count += items.count;
+      own_cost += items.count * cost_of(items.steps);
+      longest_steps = greater(longest_steps, items.steps);
+    });
+    const Prefix<int> counts = scan.sum(own_count);
+    const Prefix<i64> costs = scan.sum(own_cost);
+    count = counts.total;
+    total_cost = costs.total;
+
+    int index = counts.before;
+    i64 end = costs.before;
+    requests.for_each([&](int b, const Request& request) {
+      if (requests.are_several()) items = narrow_items_of(request);
+      memory_.first_items.set(b, {{index, 0}});
+      PW_NO_UNROLL
+      for (int i = 0; i < items.count; ++i) {
+        end += cost_of(items.steps);
+        memory_.items.set(index, {b, items.steps});
+        memory_.line.set(++index, end);
       }
-      counts += items.total;
-    }
-    early_count_ = static_cast<int>(counts);
-    count = early_count_ + static_cast<int>(counts >> 32);
+    });
+  }
+
+  /// The number of a request's wide items: in the lower half if it is early, or else in the upper.
+  [[nodiscard]] PW_INLINE u64 wide_items_of(const Request& request) const {
+    if (is_narrow(request)) return 0;
+    const KeyRange keys = keys_of(request, request.query_len - 1, request.query_len - 1);
+    const bool late = keys.end - keys.begin > block_keys_ / 2;
+    return static_cast<u64>(tiles_of(request, plan_) * args_.kv_heads) << (late ? 32 : 0);
+  }
+
+  PW_INLINE void number_wide_items(OwnRequests& requests, ScheduleScan& scan) {
+    u64 own = 0;
+    requests.for_each([&](int, const Request& request) { own += wide_items_of(request); });
+    const Prefix<u64> counts = scan.sum(own);
+    u64 before = counts.before;
+    requests.for_each([&](int b, const Request& request) {
+      memory_.first_items.set(b, {{static_cast<int>(before), static_cast<int>(before >> 32)}});
+      before += wide_items_of(request);
+    });
+    early_count_ = static_cast<int>(counts.total);
+    count = early_count_ + static_cast<int>(counts.total >> 32);
     ptx::sync_block();
   }
 
@@ -226,10 +234,10 @@ class ItemList {
             .merged_later = 0};
   }
 
-  [[nodiscard]] PW_INLINE KeyRange keys_of(const WorkItem& item) const {
-    const int rows = lesser(plan_.tile_rows.value, rows_of(item.request) - item.first_row);
-    return keys_of(item.request, args_.group.quotient(item.first_row),
-                   args_.group.quotient(item.first_row + rows - 1));
+  [[nodiscard]] PW_INLINE KeyRange keys_of_tile(const Request& request, int first_row) const {
+    const int rows = lesser(plan_.tile_rows.value, rows_of(request) - first_row);
+    return keys_of(request, args_.group.quotient(first_row),
+                   args_.group.quotient(first_row + rows - 1));
   }
 
   [[nodiscard]] PW_INLINE int count_steps(KeyRange keys, int head_shift) const {
@@ -239,21 +247,34 @@ class ItemList {
     return keys.end > keys.begin ? step_of(keys.end - 1) + 1 - step_of(keys.begin) : 0;
   }
 
+  /// A thread takes adjacent items, so it searches once for each request and not for each item.
   PW_INLINE void measure_wide_items(ScheduleScan& scan) {
+    // An odd number keeps the threads of a warp on different banks.
+    const ThreadRange own(count, ceil_div(count, kScheduleThreads) | 1);
+    i64 own_cost = 0;
     PW_NO_UNROLL
-    for (int first = 0; first < count; first += kScheduleThreads) {
-      const int index = first + ptx::thread_index();
-      int steps = 0;
-      if (index < count) {
-        const int b = last_where(0, args_.batch.requests,
-                                 [&](int other) { return first_item(other, index) <= index; });
-        memory_.item_requests.set(index, b);
-        steps = count_steps(keys_of(item_of_request(b, index)), 0);
+    for (int index = own.begin; index < own.end;) {
+      const int b = last_where(0, args_.batch.requests,
+                               [&](int other) { return first_item(other, index) <= index; });
+      const WorkItem item = item_of_request(b, index);
+      const int tiles = tiles_of(item.request, plan_);
+      const int end = lesser(first_item(b, index) + (tiles * args_.kv_heads), own.end);
+      PW_NO_UNROLL
+      for (int row = item.first_row; index < end; ++index) {
+        const int steps = count_steps(keys_of_tile(item.request, row), 0);
+        memory_.items.set(index, {b, steps});
+        own_cost += cost_of(steps);
+        longest_steps = greater(longest_steps, steps);
+        row = (row > 0 ? row : tiles * plan_.tile_rows.value) - plan_.tile_rows.value;
       }
-      longest_steps = greater(longest_steps, steps);
-      const Prefix<i64> costs = scan.sum(index < count ? cost_of(steps) : 0);
-      if (index < count) memory_.line.set(index + 1, total_cost + costs.before + cost_of(steps));
-      total_cost += costs.total;
+    }
+    const Prefix<i64> costs = scan.sum(own_cost);
+    total_cost = costs.total;
+    i64 end = costs.before;
+    PW_NO_UNROLL
+    for (int index = own.begin; index < own.end; ++index) {
+      end += cost_of(steps_of(index));
+      memory_.line.set(index + 1, end);
     }
   }
 

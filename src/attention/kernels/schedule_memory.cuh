@@ -5,6 +5,7 @@
 #include "attention/kernels/work.h"
 #include "device/block_scan.cuh"
 #include "device/ptx/memory.cuh"
+#include "device/ptx/thread.cuh"
 #include "device/types.h"
 
 namespace pagewarp::attn {
@@ -29,6 +30,29 @@ struct Scratch {
   }
 };
 
+/// This thread's part of `count` things, if each takes `each` adjacent ones.
+struct ThreadRange {
+  int begin;
+  int end;
+
+  PW_INLINE ThreadRange(int count, int each)
+      : begin(ptx::thread_index() * each), end(lesser(begin + each, count)) {}
+};
+
+/// Several blocks work out the same plan, and each writes a part of its list.
+struct ListPart {
+  int index;
+  int count;  ///< A power of two.
+
+  [[nodiscard]] PW_INLINE bool has(int number) const { return (number & (count - 1)) == index; }
+};
+
+/// An item that is being dealt, or a gap if both are -1.
+struct alignas(8) Offer {
+  int item;
+  int steps;
+};
+
 /// A place among the items' steps.
 struct alignas(8) Cut {
   int item;
@@ -36,9 +60,8 @@ struct alignas(8) Cut {
 };
 
 /// A cut that divides an item.
-struct alignas(16) Split {
+struct Split {
   int item;
-  int position;  ///< In the list, of the piece that follows.
   u32 share;
   int first_slot;  ///< Of the item's, if it has segments.
 };
@@ -60,7 +83,7 @@ class ScheduleMemory {
   explicit PW_INLINE ScheduleMemory(const KernelPlan& plan)
       : requests{take<Request>(kNearRequests), plan.requests},
         first_items{take<Vector<int, 2>>(kNearRequests), plan.first_items},
-        item_requests{take<int>(kNearItems), plan.item_requests},
+        items{take<ListedItem>(kNearItems), plan.listed_items},
         line{take<i64>(kNearItems), plan.line} {}
 
   // One for each thread.
@@ -70,15 +93,15 @@ class ScheduleMemory {
   SharedArray<int> first_blocks = take<int>(kScheduleThreads);
   SharedArray<int> item_keys = take<int>(kScheduleThreads);
   SharedArray<int> load_keys = take<int>(kScheduleThreads);
-  SharedArray<int> proposed_steps = take<int>(kScheduleThreads);
-  SharedArray<int> block_by_rank = take<int>(kScheduleThreads);
+  SharedArray<Offer> offers = take<Offer>(kScheduleThreads);
 
-  SharedArray<int> longest_steps = take<int>(4);  ///< One, and padding.
+  SharedArray<int> longest_steps = take<int>(1);
+  SharedArray<int> fitting_rounds = take<int>(3);  ///< One, and padding.
 
   // As KernelPlan describes them.
   Scratch<Request, kNearRequests> requests;
   Scratch<Vector<int, 2>, kNearRequests> first_items;
-  Scratch<int, kNearItems> item_requests;
+  Scratch<ListedItem, kNearItems> items;
   Scratch<i64, kNearItems> line;
 };
 

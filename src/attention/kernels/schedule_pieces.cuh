@@ -46,40 +46,61 @@ class PieceList {
     const bool moves = !splits && (!inside || first_slot < 0 || is_short_of_slots());
     const bool moves_on = moves && wanted.item < items.count && 2 * wanted.step > steps &&
                           (step >= least || steps - step < least);
-    run_begin_ = wanted.item + numbers.before + (splits || moves_on ? 1 : 0);
-    memory.run_begins.set(block, run_begin_);
-    if (splits) {
-      memory.splits.set(numbers.before,
-                        {wanted.item, run_begin_, share_at(step, steps), first_slot});
-    }
+    first_ = {wanted.item + (moves_on ? 1 : 0), numbers.before + (splits ? 1 : 0)};
+    memory.run_begins.set(block, first_.position());
+    if (splits) memory.splits.set(numbers.before, {wanted.item, share_at(step, steps), first_slot});
     ptx::sync_block();
   }
 
-  /// Writes the list from the first item that was not dealt, and the work of each block.
-  PW_INLINE void write(const Hand& hand, bool apportioned) const {
+  /// Writes a part of the list from the first item that was not dealt, and of the blocks' work.
+  PW_INLINE void write(ListPart part, const Hand& hand, bool apportioned) const {
     const int block = ptx::thread_index();
-    const int end = items_.count + splits_;
-    const int run = (block + 1 < blocks_ ? memory_.run_begins[block + 1] : end) - run_begin_;
-    if (block < plan_.blocks) {
+    const int begin = first_.position();
+    const int run =
+        (block + 1 < blocks_ ? memory_.run_begins[block + 1] : items_.count + splits_) - begin;
+    if (block < plan_.blocks && part.has(block)) {
       ptx::store_global(&plan_.lists.blocks[block].range, ItemRange{.count = hand.items + run,
                                                                     .dealt = hand.items,
                                                                     .stride = blocks_,
-                                                                    .run_begin = run_begin_});
+                                                                    .run_begin = begin});
     }
-    // The blocks' own threads copy their first pieces, while the others start on the list.
+    // The blocks' own warps copy their first pieces, while the others start on the list: the piece
+    // after each split, and then the first piece of each item.
+    const int pieces = splits_ + items_.count - hand.next_item;
     PW_NO_UNROLL
-    for (int i = block - blocks_; hand.next_item + i < end; i += kScheduleThreads) {
-      if (i < 0 && (hand.items > 0 || run == 0)) continue;
-      const int position = i < 0 ? run_begin_ : hand.next_item + i;
-      WorkItem piece = piece_at(position);
+    for (int i = block - round_up(blocks_, 32);; i += kScheduleThreads) {
+      const int number = (i * part.count) + part.index;
+      if (i < 0 && (block >= blocks_ || hand.items > 0 || run == 0 || !part.has(block))) continue;
+      if (i >= 0 && number >= pieces) break;
+      Place place = first_;
+      if (i >= 0) {
+        place = number < splits_ ? Place{memory_.splits[number].item, number + 1}
+                                 : Place{hand.next_item + number - splits_, 0};
+      }
+      const SplitRange splits = splits_of(place.item);
+      place.splits = greater(place.splits, splits.first);
+      WorkItem piece = piece_at(place, splits);
       piece.merged_later = apportioned && piece.pieces >= plan_.cost.least_merged_later ? 1 : 0;
-      ptx::store_global(i < 0 ? &plan_.lists.blocks[block].first : plan_.lists.items + position,
-                        piece);
+      ptx::store_global(
+          i < 0 ? &plan_.lists.blocks[block].first : plan_.lists.items + place.position(), piece);
       if (i >= 0 && piece.pieces > 1) zero_counters(piece.first_slot + piece.piece);
     }
   }
 
  private:
+  /// Where a piece starts.
+  struct Place {
+    int item;
+    int splits;  ///< Before it, or at its start.
+
+    [[nodiscard]] PW_INLINE int position() const { return item + splits; }
+  };
+
+  struct SplitRange {
+    int first;
+    int end;
+  };
+
   [[nodiscard]] PW_INLINE int nearest_segment(int step) const {
     const int grain = plan_.segment_steps;
     return segmented_ ? (step + (grain / 2)) / grain * grain : step;
@@ -108,32 +129,26 @@ class PieceList {
     return end <= plan_.slots ? end - count : -1;
   }
 
-  /// How many splits `holds` is true of. They must be the first ones.
-  template <class Holds>
-  [[nodiscard]] PW_INLINE int count_splits(int first, int end, Holds holds) const {
-    return last_where(first, end + 1, [&](int count) { return holds(memory_.splits[count - 1]); });
+  /// Two binary searches, side by side so that their reads overlap.
+  [[nodiscard]] PW_INLINE SplitRange splits_of(int item) const {
+    SplitRange range{};
+    PW_NO_UNROLL
+    for (int span = splits_ + 1; span > 1; span -= span >> 1) {
+      const int half = span >> 1;
+      range.first += memory_.splits[range.first + half - 1].item < item ? half : 0;
+      range.end += memory_.splits[range.end + half - 1].item <= item ? half : 0;
+    }
+    return range;
   }
 
-  [[nodiscard]] PW_INLINE WorkItem piece_at(int position) const {
-    const int passed =
-        count_splits(0, splits_, [&](const Split& split) { return split.position <= position; });
-    const int index = position - passed;
-    WorkItem piece = items_.item(index);
-    int first = passed;  // The item's splits.
-    int end = passed;
-    if (passed > 0 && memory_.splits[passed - 1].item == index) {
-      piece.share_begin = memory_.splits[passed - 1].share;
-      first = count_splits(0, passed - 1, [&](const Split& split) { return split.item < index; });
-    }
-    if (passed < splits_ && memory_.splits[passed].item == index) {
-      piece.share_end = memory_.splits[passed].share;
-      end = count_splits(passed + 1, splits_,
-                         [&](const Split& split) { return split.item == index; });
-    }
-    piece.pieces = end - first + 1;
-    piece.piece = passed - first;
-    if (end > first) {
-      piece.first_slot = segmented_ ? memory_.splits[first].first_slot : 2 * first;
+  [[nodiscard]] PW_INLINE WorkItem piece_at(Place place, SplitRange splits) const {
+    WorkItem piece = items_.item(place.item);
+    if (place.splits > splits.first) piece.share_begin = memory_.splits[place.splits - 1].share;
+    if (place.splits < splits.end) piece.share_end = memory_.splits[place.splits].share;
+    piece.pieces = splits.end - splits.first + 1;
+    piece.piece = place.splits - splits.first;
+    if (piece.pieces > 1) {
+      piece.first_slot = segmented_ ? memory_.splits[splits.first].first_slot : 2 * splits.first;
     }
     return piece;
   }
@@ -152,7 +167,7 @@ class PieceList {
   const ScheduleMemory& memory_;
   int blocks_;
   int splits_;
-  int run_begin_;  ///< Of this thread's block.
+  Place first_;  ///< Of the run of this thread's block.
 };
 
 }  // namespace pagewarp::attn

@@ -122,7 +122,7 @@ struct HopperArgs {
 };
 
 constexpr int kScheduleThreads = 512;
-constexpr int kScheduleSharedBytes = 87 * 1024;
+constexpr int kScheduleSharedBytes = 95 * 1024;
 
 /// The schedule gives each block of a kernel one of its own threads.
 constexpr int kMaxBlocks = kScheduleThreads;
@@ -142,14 +142,20 @@ struct CostModel {
   int step_time;          ///< SM time of a step, in a unit that the two kernels share.
 };
 
+/// What the schedule keeps of an item.
+struct alignas(8) ListedItem {
+  int request;
+  int steps;
+};
+
 /// What the schedule knows about one kernel.
 struct KernelPlan {
   WorkLists lists;
-  // The schedule's scratch.
+  // The schedule's scratch. Its blocks share it, so an entry is only ever given one value.
   Request* requests;
   Vector<int, 2>* first_items;  ///< For each request: among the early items, and the late ones.
-  int* item_requests;           ///< For each item.
-  i64* line;                    ///< For each item and one more: the cost of all before it.
+  ListedItem* listed_items;
+  i64* line;  ///< For each item and one more: the cost of all before it.
 
   int blocks;  ///< 0 if the plan never launches this kernel.
   int blocks_per_sm;
