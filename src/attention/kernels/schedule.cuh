@@ -31,9 +31,8 @@ PW_INLINE void share_out(const KernelPlan& plan, bool narrow, ListPart part, con
     cut = apportionment.cut();
   } else {
     blocks = choose_blocks(items, plan.cost);
-    const i64 target = static_cast<i64>(ratio(items.total_cost, blocks)) + 1;
-    if (!narrow) hand = Dealer(plan, items, memory, part, blocks).deal(target + plan.cost.split);
-    cut = pour(plan.cost, items, hand, blocks, target, scan);
+    if (!narrow) hand = Dealer(plan, items, memory, part, blocks).deal();
+    cut = pour(plan.cost, items, hand, blocks, scan);
   }
   PieceList(plan, !narrow && plan.segment_steps > 0, items, memory, cut, blocks, scan)
       .write(part, hand, apportionment.blocks > 0);

@@ -122,18 +122,14 @@ PW_INLINE int choose_blocks(const ItemList& items, const CostModel& cost) {
   return spare || lost <= static_cast<float>(cost.split) ? even : most;
 }
 
-/// Each of `blocks` takes the stretch of the line that brings its load to `target`.
+/// Each of `blocks` takes the stretch of the line that brings it level with the rest.
 PW_INLINE Cut pour(const CostModel& cost, const ItemList& items, const Hand& hand, int blocks,
-                   i64 target, ScheduleScan& scan) {
+                   ScheduleScan& scan) {
   const int block = ptx::thread_index();
   if (hand.next_item >= items.count) return {items.count, 0};
   Prefix<int> rooms{block, blocks};
   if (hand.next_item > 0) {
-    // Only their proportions count, so rooms are scaled down until their sum fits an int.
-    const int shift =
-        32 - ptx::leading_zeros(static_cast<u32>(target >> (31 - log2_of(kMaxBlocks))));
-    const i64 room = block < blocks ? greater<i64>(target - hand.load, 0) : 0;
-    rooms = scan.sum(static_cast<int>(room >> shift));
+    rooms = scan.sum(greater(hand.room, 0));
   } else if (items.total_cost == items.count * items.cost_of(items.longest_steps)) {
     // Equal items stay whole if only the last block is then short of some.
     const int each = ceil_div(items.count, blocks);
@@ -146,8 +142,7 @@ PW_INLINE Cut pour(const CostModel& cost, const ItemList& items, const Hand& han
   const i64 dealt = items.start_of(hand.next_item);
   const float per_room = ratio(items.total_cost - dealt, greater(rooms.total, 1));
   const i64 point = dealt + static_cast<i64>(static_cast<float>(rooms.before) * per_room);
-  const int item =
-      last_where(hand.next_item, items.count, [&](int i) { return items.start_of(i) <= point; });
+  const int item = items.item_at(point, hand.next_item);
   const i64 within = point - items.start_of(item) - (cost.item / 2) + (CostModel::kStepCost / 2);
   return {item, static_cast<int>(greater<i64>(within, 0) / CostModel::kStepCost)};
 }

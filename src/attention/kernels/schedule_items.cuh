@@ -59,6 +59,11 @@ class ItemList {
   /// The cost of all earlier items. `index` may be `count`.
   [[nodiscard]] PW_INLINE i64 start_of(int index) const { return memory_.line[index]; }
 
+  /// The item at this cost along the line, which is not before item `first`.
+  [[nodiscard]] PW_INLINE int item_at(i64 point, int first) const {
+    return memory_.line.last_entry(first, count, [&](i64 start) { return start <= point; });
+  }
+
   [[nodiscard]] PW_INLINE int steps_of(int index) const { return memory_.items[index].steps; }
 
   /// The whole item, not split.
@@ -207,15 +212,14 @@ class ItemList {
     ptx::sync_block();
   }
 
-  /// Where request `b` starts among the early items or the late ones, whichever `index` is of.
-  [[nodiscard]] PW_INLINE int first_item(int b, int index) const {
-    const Vector<int, 2> first = memory_.first_items[b];
-    return narrow_ || index < early_count_ ? first.at[0] : early_count_ + first.at[1];
+  /// Where a request starts among the early items or the late ones, whichever `index` is of.
+  [[nodiscard]] PW_INLINE int first_item(Vector<int, 2> firsts, int index) const {
+    return narrow_ || index < early_count_ ? firsts.at[0] : early_count_ + firsts.at[1];
   }
 
   [[nodiscard]] PW_INLINE WorkItem item_of_request(int b, int index) const {
     const Request request = memory_.requests[b];
-    const auto local = static_cast<u32>(index - first_item(b, index));
+    const auto local = static_cast<u32>(index - first_item(memory_.first_items[b], index));
     const u32 tiles = narrow_ ? 1 : tiles_of(request, plan_);
     const u32 heads_before = local / tiles;
     const int head_shift = narrow_ ? head_shift_of(request) : 0;
@@ -254,11 +258,13 @@ class ItemList {
     i64 own_cost = 0;
     PW_NO_UNROLL
     for (int index = own.begin; index < own.end;) {
-      const int b = last_where(0, args_.batch.requests,
-                               [&](int other) { return first_item(other, index) <= index; });
+      const int b = memory_.first_items.last_entry(
+          0, args_.batch.requests,
+          [&](Vector<int, 2> firsts) { return first_item(firsts, index) <= index; });
       const WorkItem item = item_of_request(b, index);
       const int tiles = tiles_of(item.request, plan_);
-      const int end = lesser(first_item(b, index) + (tiles * args_.kv_heads), own.end);
+      const int end =
+          lesser(first_item(memory_.first_items[b], index) + (tiles * args_.kv_heads), own.end);
       PW_NO_UNROLL
       for (int row = item.first_row; index < end; ++index) {
         const int steps = count_steps(keys_of_tile(item.request, row), 0);

@@ -12,6 +12,17 @@ namespace pagewarp::attn {
 
 using ScheduleScan = BlockScan<kScheduleThreads>;
 
+/// The last index in [first, end) of which `holds` is true, or else `first`. It must be true of all
+/// before some index, and of none from there on.
+template <class Holds>
+PW_INLINE int last_where(int first, int end, Holds holds) {
+  PW_NO_UNROLL
+  for (int span = end - first; span > 1; span -= span >> 1) {
+    if (holds(first + (span >> 1))) first += span >> 1;
+  }
+  return first;
+}
+
 /// An array of the workspace whose first `kNear` entries lie in shared memory instead. The schedule
 /// is a chain of dependent reads, and each is ten times quicker there.
 template <class T, int kNear>
@@ -27,6 +38,13 @@ struct Scratch {
     } else {
       ptx::store_global(far + i, value);
     }
+  }
+
+  /// As `last_where`, with a test of entries.
+  template <class Holds>
+  [[nodiscard]] PW_INLINE int last_entry(int first, int end, Holds holds) const {
+    if (end <= kNear) return last_where(first, end, [&](int i) { return holds(near[i]); });
+    return last_where(first, end, [&](int i) { return holds((*this)[i]); });
   }
 };
 
@@ -47,10 +65,10 @@ struct ListPart {
   [[nodiscard]] PW_INLINE bool has(int number) const { return (number & (count - 1)) == index; }
 };
 
-/// An item that is being dealt, or a gap if both are -1.
+/// An item that is being dealt. A gap in a round is item -1, and costs nothing.
 struct alignas(8) Offer {
-  int item;
-  int steps;
+  int item = -1;
+  int cost = 0;
 };
 
 /// A place among the items' steps.
@@ -104,16 +122,5 @@ class ScheduleMemory {
   Scratch<ListedItem, kNearItems> items;
   Scratch<i64, kNearItems> line;
 };
-
-/// The last index in [first, end) of which `holds` is true, or else `first`. It must be true of all
-/// before some index, and of none from there on.
-template <class Holds>
-PW_INLINE int last_where(int first, int end, Holds holds) {
-  PW_NO_UNROLL
-  for (int span = end - first; span > 1; span -= span >> 1) {
-    if (holds(first + (span >> 1))) first += span >> 1;
-  }
-  return first;
-}
 
 }  // namespace pagewarp::attn

@@ -11,6 +11,7 @@
 #include "attention/kernels/schedule_memory.cuh"
 #include "attention/kernels/work.h"
 #include "device/block_scan.cuh"
+#include "device/ptx/math.cuh"
 #include "device/ptx/memory.cuh"
 #include "device/ptx/thread.cuh"
 #include "device/types.h"
@@ -30,7 +31,7 @@ class PieceList {
     const int steps = wanted.item < items.count ? items.steps_of(wanted.item) : 0;
     const int step = nearest_segment(wanted.step);
     const bool inside = step >= least && steps - step >= least;
-    memory.cuts.set(block, {inside ? wanted.item : -1, inside && least > 1 ? step / least : step});
+    memory.cuts.set(block, {inside ? wanted.item : -1, step >> (31 - ptx::leading_zeros(least))});
     ptx::sync_block();
 
     const Cut earlier = memory.cuts[greater(block - 1, 0)];

@@ -3,7 +3,6 @@
 
 #include "attention/kernels/work.h"
 #include "device/block_scan.cuh"
-#include "device/ptx/thread.cuh"
 #include "device/types.h"
 
 namespace pagewarp::attn {
@@ -14,30 +13,33 @@ namespace pagewarp::attn {
 /// interleaving their orders gives nearly the round's order, for a fraction of the work.
 class Seat {
  public:
-  static constexpr int kMostRounds = 3;
-  static constexpr int kLargestValue = 0x7FFFFFFF / kScheduleThreads;
+  static constexpr int kLargestValue = 0x7FFFFFFF / kMaxBlocks;
 
-  explicit PW_INLINE Seat(int blocks) : width_(round_up(blocks, kGroup)) {
+  /// The seat at `place`, in a layout of up to `most_rounds`.
+  PW_INLINE Seat(int place, int blocks, int most_rounds) : width_(round_up(blocks, kGroup)) {
     PW_UNROLL
-    for (int i = 1; i < kMostRounds; ++i) {
+    for (int i = 1; i < most_rounds; ++i) {
       rounds += (i + 1) * width_ <= kScheduleThreads ? 1 : 0;
-      round += i * width_ <= ptx::thread_index() ? 1 : 0;
+      round += i * width_ <= place ? 1 : 0;
     }
-    number = ptx::thread_index() - (round * width_);
-    taken = round < rounds && number < blocks;
+    number = place - (round * width_);
+    exists = place < rounds * width_;
+    taken = exists && number < blocks;
+    const int within = place & (kGroup - 1);
+    slot_ = place - within + (within % kClasses * 4) + (within / kClasses);
   }
 
   int rounds = 1;  ///< For which there are threads.
   int round = 0;
   int number;
+  bool exists;
   bool taken;  ///< Whether it stands for a block, and is not padding.
 
-  /// Stores and returns a key that orders by `value`, then by seat. Padding comes last.
-  [[nodiscard]] PW_INLINE int store_key(SharedArray<int> keys, i64 value) const {
-    const int clamped = static_cast<int>(clamp<i64>(value, 0, kLargestValue));
-    const int key = ((taken ? clamped : kLargestValue) * kScheduleThreads) + number;
-    const int within = ptx::thread_index() & (kGroup - 1);
-    keys.set(ptx::thread_index() - within + (within % kClasses * 4) + (within / kClasses), key);
+  /// Stores and returns a key that orders by `value`, from 0 to kLargestValue, and then by seat.
+  /// Padding comes last.
+  [[nodiscard]] PW_INLINE int store_key(SharedArray<int> keys, int value) const {
+    const int key = ((taken ? value : kLargestValue) * kMaxBlocks) + number;
+    keys.set(slot_, key);
     return key;
   }
 
@@ -69,6 +71,7 @@ class Seat {
   }
 
   int width_;
+  int slot_;  ///< Of its key.
 };
 
 }  // namespace pagewarp::attn
