@@ -122,23 +122,27 @@ PW_INLINE int choose_blocks(const ItemList& items, const CostModel& cost) {
   return spare || lost <= static_cast<float>(cost.split) ? even : most;
 }
 
-/// Each of `blocks` takes the stretch of the line that brings its load to `target`.
+/// Each of `blocks` takes the stretch of the line that brings it level with the rest.
 PW_INLINE Cut pour(const CostModel& cost, const ItemList& items, const Hand& hand, int blocks,
-                   i64 target, ScheduleScan& scan) {
+                   ScheduleScan& scan) {
   const int block = ptx::thread_index();
   if (hand.next_item >= items.count) return {items.count, 0};
-  Prefix<i64> rooms{block, blocks};
-  if (hand.next_item > 0)
-    rooms = scan.sum(block < blocks ? greater<i64>(target - hand.load, 0) : 0);
+  Prefix<int> rooms{block, blocks};
+  if (hand.next_item > 0) {
+    rooms = scan.sum(greater(hand.room, 0));
+  } else if (items.total_cost == items.count * items.cost_of(items.longest_steps)) {
+    // Equal items stay whole if only the last block is then short of some.
+    const int each = ceil_div(items.count, blocks);
+    if ((blocks - 1) * each < items.count) return {block < blocks ? block * each : items.count, 0};
+  }
   if (block >= blocks) return {items.count, 0};
   if (block == 0) return {hand.next_item, 0};
 
   // However this is rounded, it never falls from one block to the next.
   const i64 dealt = items.start_of(hand.next_item);
-  const float per_room = ratio(items.total_cost - dealt, greater<i64>(rooms.total, 1));
+  const float per_room = ratio(items.total_cost - dealt, greater(rooms.total, 1));
   const i64 point = dealt + static_cast<i64>(static_cast<float>(rooms.before) * per_room);
-  const int item =
-      last_where(hand.next_item, items.count, [&](int i) { return items.start_of(i) <= point; });
+  const int item = items.item_at(point, hand.next_item);
   const i64 within = point - items.start_of(item) - (cost.item / 2) + (CostModel::kStepCost / 2);
   return {item, static_cast<int>(greater<i64>(within, 0) / CostModel::kStepCost)};
 }
