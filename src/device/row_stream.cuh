@@ -5,6 +5,7 @@
 // scores with no bank conflict.
 #pragma once
 
+#include "device/each_bit.cuh"
 #include "device/order_key.h"
 #include "device/ptx/cp_async.cuh"
 #include "device/ptx/math.cuh"
@@ -19,22 +20,10 @@ namespace pagewarp {
 constexpr int kRunPlaces = 32;
 constexpr int kChunkPlaces = 32 * kRunPlaces;
 
-/// Calls `visit(i)` for each bit that is set, from the highest down.
-template <class Visit>
-PW_INLINE void for_each_bit(u32 mask, Visit visit) {
-  PW_NO_UNROLL
-  while (mask != 0) {
-    const int i = 31 - ptx::leading_zeros(mask);
-    mask ^= 1U << i;
-    visit(i);
-  }
-}
-
 /// One lane's part of a chunk that has landed.
 template <Element kType>
 struct ScoreRun {
   using Row = ScoreRow<kType>;
-  static constexpr int kVectorPlaces = 16 / Row::kBytes;
 
   ptx::SharedAddress swizzled;
   int place;   ///< Of its first score.
@@ -49,10 +38,10 @@ struct ScoreRun {
   template <class Visit>
   PW_INLINE void for_each(Visit visit) const {
     PW_UNROLL
-    for (int first = 0; first < kRunPlaces; first += kVectorPlaces) {
+    for (int first = 0; first < kRunPlaces; first += Row::kVectorPlaces) {
       const auto words = ptx::load_shared<Vector<u32, 4>>(swizzled ^ (first * Row::kBytes));
       PW_UNROLL
-      for (int i = 0; i < kVectorPlaces; ++i) visit(first + i, Row::bits_in(words, i));
+      for (int i = 0; i < Row::kVectorPlaces; ++i) visit(first + i, Row::bits_in(words, i));
     }
   }
 

@@ -14,6 +14,7 @@ namespace pagewarp {
 template <Element kType>
 struct ScoreRow {
   static constexpr int kBytes = element_bytes(kType);
+  static constexpr int kVectorPlaces = 16 / kBytes;
 
   /// The bits of four adjacent scores.
   using Four = Vector<u32, kBytes>;
@@ -75,25 +76,29 @@ struct ScoreRow {
     } else if (place < end) {
       PW_NO_UNROLL
       for (int offset = lane_offset; offset < kSpanBytes; offset += 512) {
-        copy_edge(place + (offset / kBytes), buffer + swizzle(offset));
+        const int from = place + (offset / kBytes);
+        if (has(from, kVectorPlaces))
+          ptx::copy_async(buffer + swizzle(offset), address(from), true);
       }
+      copy_ends(place, kSpanBytes, buffer);
     }
   }
 
   /// Lanes that each read a run of adjacent vectors of a span then have no bank conflict.
   static PW_INLINE u32 swizzle(u32 offset) { return offset ^ (offset >> 3 & 0x70); }
 
-  /// Copies what the row has of the 16 bytes from `place`.
-  PW_INLINE void copy_edge(int place, ptx::SharedAddress target) const {
-    if (has(place, 16 / kBytes)) {
-      ptx::copy_async(target, address(place), true);
-    } else if (place < end) {
-      Vector<u32, 4> words{};
-      PW_UNROLL
-      for (int i = 0; i < 16 / kBytes; ++i) {
-        if (has(place + i)) words.at[i * kBytes / 4] |= load(place + i) << (8 * (i * kBytes % 4));
-      }
-      ptx::store_shared(target, words);
+  /// Lanes take a score each of the row's first and last vector, if the row has only part of it.
+  PW_INLINE void copy_ends(int place, u32 span_bytes, ptx::SharedAddress buffer) const {
+    const int lane = lane_index();
+    const int vector = lane < kVectorPlaces ? 0 : greater(end & -kVectorPlaces, kVectorPlaces);
+    const int own = vector + (lane % kVectorPlaces);
+    const u32 offset = static_cast<u32>(own - place) * kBytes;
+    if (lane >= 2 * kVectorPlaces || offset >= span_bytes) return;
+    if (!has(own) || has(vector, kVectorPlaces)) return;
+    if constexpr (kBytes == 4) {
+      ptx::copy_async_word(buffer + swizzle(offset), address(own), true);
+    } else {
+      ptx::store_shared(buffer + swizzle(offset), static_cast<u16>(load(own)));
     }
   }
 };

@@ -214,7 +214,9 @@ class Selection {
   Output& output_;
 };
 
-PW_KERNEL(top_k, kMaxThreads, kConfig.long_rows ? 1 : 2, Problem) {
+// Short rows are bound as if they had larger blocks. That leaves each thread 48 registers, and an
+// SM room for 40 warps, so that a row just over a power of two does not lose it a block.
+PW_KERNEL(top_k, kConfig.long_rows ? kMaxThreads : 640, kConfig.long_rows ? 1 : 2, Problem) {
   const ptx::SharedAddress shared = ptx::shared_base();
   BlockSums sums(shared + SharedLayout::kSums, threads_of(args));
   KeySearch search(shared + SharedLayout::kSearch, sums);
