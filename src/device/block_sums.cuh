@@ -30,18 +30,20 @@ class BlockSums {
   [[nodiscard]] PW_INLINE int threads() const { return threads_; }
 
   /// Every thread of the block calls it. It is also a block-wide barrier.
-  PW_INLINE Prefix<int> scan(int value) {
+  template <class T>
+  PW_INLINE Prefix<T> scan(T value) {
+    static_assert(sizeof(T) == 4);
     // Scans use two buffers in turn, so one barrier a scan keeps writers off what is being read.
     half_ ^= kSharedBytes / 2;
-    const SharedArray<int> warp_totals{scratch_ + half_};
+    const SharedArray<T> warp_totals{scratch_ + half_};
     const int lane = lane_index();
     const int warp = ptx::thread_index() >> 5;
-    const int through_lane = sum_through_lane(value);
+    const T through_lane = sum_through_lane(value);
     if (lane == 31) warp_totals.set(warp, through_lane);
     ptx::sync_block();
-    const int total = lane * 32 < threads_ ? warp_totals[lane] : 0;
-    return {ptx::sum_of_lanes(lane < warp ? total : 0) + through_lane - value,
-            ptx::sum_of_lanes(total)};
+    const int total = lane * 32 < threads_ ? static_cast<int>(warp_totals[lane]) : 0;
+    return {static_cast<T>(ptx::sum_of_lanes(lane < warp ? total : 0)) + through_lane - value,
+            static_cast<T>(ptx::sum_of_lanes(total))};
   }
 
  private:

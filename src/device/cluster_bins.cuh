@@ -1,4 +1,4 @@
-// A histogram that a cluster fills, each block in its own shared memory.
+// A histogram that a block fills, or each block of a cluster in its own shared memory.
 #pragma once
 
 #include "device/block_scan.cuh"
@@ -58,6 +58,26 @@ PW_INLINE FoundBin find_bin(Cluster& cluster, SharedArray<u32> bins, u32 limit) 
   for (int i = 0; i < 4; ++i) amount |= own.at[i] & ((group.index & 3) == i ? ~0U : 0);
   const FoundBin bin = find_among_lanes(cluster.sum_across(group.index >> 2, amount), group.left);
   return {(32 * group.index) + bin.index, bin.left, bin.amount};
+}
+
+/// The same for a block by itself. `result` is where it passes the bin to its threads.
+PW_INLINE FoundBin find_own_bin(BlockSums& sums, SharedArray<u32> bins, u32 limit,
+                                ptx::SharedAddress result) {
+  const int first = 4 * ptx::thread_index();
+  const auto amounts = ptx::load_shared<Vector<u32, 4>>(bins.address(first));
+  ptx::store_shared(bins.address(first), Vector<u32, 4>{});
+  const u32 own = amounts.at[0] + amounts.at[1] + amounts.at[2] + amounts.at[3];
+  const auto [before, total] = sums.scan(own);
+  if (before < limit && limit - before <= own) {
+    FoundBin found{first, limit - before, amounts.at[0]};
+    PW_UNROLL
+    for (int i = 1; i < 4; ++i) {
+      if (found.left > found.amount) found = {first + i, found.left - found.amount, amounts.at[i]};
+    }
+    ptx::store_shared(result, found);
+  }
+  ptx::sync_block();
+  return total < limit ? FoundBin{-1, 0, 0} : ptx::load_shared<FoundBin>(result);
 }
 
 }  // namespace pagewarp

@@ -36,8 +36,8 @@ class Cluster {
     return cluster;
   }
 
-  /// This block by itself. It needs `mail` only to exchange.
-  static PW_INLINE Cluster alone(ptx::SharedAddress mail = 0) { return {1, 0, mail}; }
+  /// This block by itself, with no means to exchange.
+  static PW_INLINE Cluster alone() { return {1, 0, 0}; }
 
   /// The first block goes on alone, and the others end.
   PW_INLINE void disband() { size_ = 1; }
@@ -99,29 +99,45 @@ class Cluster {
     return sums_of_lanes(own);
   }
 
-  /// The sum of this lane's `word` in the warp of index `sender` of each block. An exchange must
-  /// come between two calls.
+  /// The sum of this lane's `word` in the warp of index `sender` of each of several blocks. An
+  /// exchange must come between two calls.
   PW_INLINE u32 sum_across(int sender, u32 word) {
-    const bool sends = ptx::thread_index() >> 5 == sender;
-    const SharedArray<u32> words{SharedArray<Letter>{mail_}.address(2 * warps()) +
-                                 (4 * lane_index())};
+    u32 sum = 0;
+    if constexpr (kExists) {
+      const SharedArray<u32> words{SharedArray<Letter>{mail_}.address(2 * warps()) +
+                                   (4 * lane_index())};
+      if (ptx::thread_index() >> 5 == sender) {
+        for_each_rank(
+            [&](int to) { ptx::send_to(to, words.address(32 * rank()), word, barrier(kWordBox)); });
+      }
+      receive(kWordBox, turns_ >> 2, 4 * 32 * size());
+      turns_ ^= 4;
+      for_each_rank([&](int from) { sum += words[32 * from]; });
+    }
+    return sum;
+  }
+
+  /// Stores a word in the first block. Any thread may call it, between an exchange and
+  /// `hand_over`.
+  PW_INLINE void send_to_first(ptx::SharedAddress target, u32 word) const {
     if constexpr (kExists) {
       if (size() > 1) {
-        if (sends) {
-          for_each_rank([&](int to) {
-            ptx::send_to(to, words.address(32 * rank()), word, barrier(kWordBox));
-          });
-        }
-        receive(kWordBox, turns_ >> 2, 4 * 32 * size());
-        turns_ ^= 4;
-        u32 sum = 0;
-        for_each_rank([&](int from) { sum += words[32 * from]; });
-        return sum;
+        ptx::send_to(0, target, word, barrier(kWordBox));
+        return;
       }
     }
-    if (sends) words.set(0, word);
+    ptx::store_shared(target, word);
+  }
+
+  /// The first block waits for the `bytes` that all have sent it. The cluster must then disband.
+  PW_INLINE void hand_over(int bytes) const {
+    if constexpr (kExists) {
+      if (size() > 1) {
+        if (rank() == 0) receive(kWordBox, turns_ >> 2, bytes);
+        return;
+      }
+    }
     ptx::sync_block();
-    return words[0];
   }
 
  private:

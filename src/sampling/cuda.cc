@@ -36,10 +36,10 @@ bool shares_tries(const Problem& problem) {
   return has_top_p(problem) && !has_top_k && !problem.out.given();
 }
 
-/// Whether some row may well need a cut among more tokens than a block ranks.
+/// Whether some row may well need a cut among more chunks than one block should read.
 bool likely_searches(const Problem& problem) {
   if (problem.top_k.tensor.given()) return true;
-  if (problem.top_k.value > 0) return problem.top_k.value > most_ranked_k(problem.chunks);
+  if (problem.top_k.value > 0) return problem.top_k.value > kMostUnsharedK;
   if (problem.top_p.tensor.given()) return true;
   const bool has_min_p = problem.min_p.tensor.given() || problem.min_p.value > 0;
   if (problem.out.given()) return has_top_p(problem) || has_min_p;

@@ -187,6 +187,25 @@ def test_a_sample_that_misleads(target):
     check_filtered(target, scores, top_k=torch.tensor([3000, 0]), top_p=0.9)
 
 
+def test_tops_that_mislead(target):
+    """Each chunk has one high score, so the tops guess too high a cut for a larger top-k."""
+    scores = logits(2, 20000, spread=0.5)
+    scores[:, ::128] += 5
+    settings = {"top_k": torch.tensor([200, 100]), "top_p": 0.99}
+    check_filtered(target, scores, **settings)
+    check_draws(target, scores, **settings)
+
+
+@pytest.mark.parametrize("top_k", [20, 130, 600])
+def test_candidates_scattered_or_side_by_side(target, top_k):
+    """They are ranked, or one block searches them, unless a warp finds more than its tray holds."""
+    scores = logits(2, 66000)
+    scores[1, 1000:1300] += 12
+    for rows in (scores, scores[:1].expand(5, -1)):
+        check_draws(target, rows, top_k=top_k, top_p=0.95)
+    check_filtered(target, scores, top_k=top_k, top_p=0.95)
+
+
 def test_a_cut_that_is_met_exactly_keeps_no_more(target):
     probs = torch.tensor([[0.125, 0.5, 0.0625, 0.25, 0.0625]]).expand(4, -1)
     top_p = torch.tensor([0.5, 0.75, 0.875, 0.9])

@@ -1,6 +1,10 @@
-// The few likeliest tokens of a row, one for each thread, ranked by score and by column.
+// The tokens of a row that reach a bound, if they are few: in one block, by rising column.
+//
+// Each warp of a cluster reads a run of the selected chunks into a tray of its own. The warps then
+// tell each other their counts, and send what they have to its place in the first block's list.
 #pragma once
 
+#include "device/cluster_mail.cuh"
 #include "sampling/kernels/chunks.cuh"
 
 namespace pagewarp::sampling {
@@ -8,105 +12,133 @@ namespace pagewarp::sampling {
 /// Every thread calls each member.
 class Candidates {
  public:
-  explicit PW_INLINE Candidates(Chunks& chunks) : chunks_(chunks) {}
+  explicit PW_INLINE Candidates(const Chunks& chunks) : chunks_(chunks) {}
 
-  /// Comes first. Takes the tokens from `least` up, or returns false if they are too many. Either
-  /// way it selects their chunks.
-  PW_INLINE bool gather(float least) {
-    const auto counter = shared_at<int>(RowMemory::kCandidateCount);
-    if (ptx::thread_index() == 0) counter.set(0, 0);
-    if (!are_likely_few(chunks_.select(least), chunks_.count())) return false;
-    chunks_.pass([&](int column, const Four& scores) {
-      int own = 0;
-      for (const float score : scores.at) own += score >= least ? 1 : 0;
-      if (own == 0) return;
-      int place = ptx::atomic_add_shared(counter.address(0), own);
-      PW_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        if (scores.at[i] < least || place >= kMaxCandidates) continue;
-        unordered().set(place++, {column + i, scores.at[i]});
-      }
-    });
-    ptx::sync_block();
-    count_ = counter[0];
-    if (count_ > kMaxCandidates) return false;
-    rank();
+  /// Comes first, in the whole cluster. Takes the tokens from `least` up out of the selected
+  /// chunks, or returns false if they are too many. Either way it may overwrite the summaries.
+  PW_INLINE bool gather(Cluster& cluster, float least) {
+    if (!are_likely_few()) return false;
+    const int warp = (cluster.rank() * kRowWarps) + warp_index();
+    const int own = fill_tray(Chunks::run_of(warp, cluster), least);
+    const auto letters = cluster.exchange({{static_cast<u32>(own), 0, 0, 0}});
+    int before = 0;
+    PW_NO_UNROLL
+    for (int first = 0; first < cluster.warps(); first += 32) {
+      const int other = first + lane_index();
+      const int count = other < cluster.warps() ? ptx::load_shared<int>(letters.address(other)) : 0;
+      count_ += count;
+      before += other < warp ? count : 0;
+    }
+    count_ = ptx::sum_of_lanes(count_);
+    before = ptx::sum_of_lanes(before);
+    if (count_ > kCapacity) return false;
+    PW_NO_UNROLL
+    for (int i = lane_index(); i < own; i += 32) {
+      const Token token = tray()[i];
+      cluster.send_to_first(tokens().address(before + i), token.column);
+      cluster.send_to_first(tokens().address(before + i) + 4, ptx::bits_of(token.score));
+    }
+    cluster.hand_over(count_ * static_cast<int>(sizeof(Token)));
     return true;
   }
 
-  /// The least score that top-k and top-p keep.
-  PW_INLINE float cut(const RowFilters& filters) {
-    const int k = filters.top_k > 0 ? lesser(filters.top_k, count_) : count_;
-    const float kth = by_score()[k - 1];
-    if (filters.top_p >= 1) return kth;
-    const float score = has_own() ? by_score()[ptx::thread_index()] : minus_infinity();
-    const auto mass = chunks_.team().scan(mass_from(kth, score));
-    const float limit = filters.top_p * (filters.joint ? chunks_.total() : weight_of(mass.total));
-    const bool stays = score >= kth && (ptx::thread_index() == 0 || weight_of(mass.before) < limit);
-    u32 inverted[1] = {stays ? ~key_of(score) : 0};
-    chunks_.team().max(inverted);
-    return score_of_key(~inverted[0]);
+  PW_INLINE Team& team() { return team_; }
+  [[nodiscard]] PW_INLINE int count() const { return count_; }
+  [[nodiscard]] static PW_INLINE float score(int number) {
+    return ptx::load_shared<float>(tokens().address(number) + 4);
   }
+
+  /// Memory for a score of each token, which `gather` leaves free.
+  static PW_INLINE SharedArray<float> spare() { return {tokens().address(kCapacity)}; }
+
+  /// Calls `visit(score)` for this thread's tokens, whatever the bound.
+  template <class Visit>
+  PW_INLINE void for_each(float /*least*/, Visit visit) const {
+    PW_NO_UNROLL
+    for (int i = ptx::thread_index(); i < count_; i += kRowThreads) visit(score(i));
+  }
+
+  /// It cannot take a lower bound.
+  static PW_INLINE bool start_over() { return false; }
 
   /// The weight of the tokens from `cut` up.
   PW_INLINE float total(float cut) {
-    return weight_of(chunks_.team().scan(mass_from(cut, own().score)).total);
+    constexpr int kLowBits = 22;  // So that the sums of both parts have 32 bits.
+    u64 mass = 0;
+    for_each(cut, [&](float score) { mass += chunks_.mass_from(cut, score); });
+    u32 parts[2] = {static_cast<u32>(mass) % (1U << kLowBits), static_cast<u32>(mass >> kLowBits)};
+    team_.sum(parts);
+    return weight_of(parts[0] + (u64{parts[1]} << kLowBits));
   }
 
   /// Picks among those tokens. One thread calls `take(token)`.
   template <class Take>
   PW_INLINE void pick(float cut, u64 fraction, Take take) {
-    const Token token = own();
-    const u64 own_mass = mass_from(cut, token.score);
-    const auto mass = chunks_.team().scan(own_mass);
-    if (share_of(fraction, mass.total) - mass.before < own_mass) take(token);
+    const int each = (count_ + kRowThreads - 1) / kRowThreads;
+    const int first = ptx::thread_index() * each;
+    int last = lesser(first + each, count_) - 1;
+    u64 own = 0;
+    u64 of_last = 0;
+    PW_NO_UNROLL
+    for (int i = first; i <= last; ++i) own += of_last = chunks_.mass_from(cut, score(i));
+    const auto [before, total] = team_.scan(own);
+    const u64 target = share_of(fraction, total) - before;
+    if (target >= own) return;
+    PW_NO_UNROLL
+    for (own -= of_last; target < own;) own -= chunks_.mass_from(cut, score(--last));
+    take(tokens()[last]);
   }
 
  private:
-  /// The more of a row's chunks are selected, the more tokens each is likely to have.
-  static PW_INLINE bool are_likely_few(int selected, int chunks) {
-    if (selected == chunks) return chunks * kChunk <= kMaxCandidates;
-    return 5 * selected * chunks <= kLikelyCandidates * ((5 * chunks) - (3 * selected));
+  static constexpr int kCapacity = 2048;
+  static constexpr int kTraySize = kCapacity / kRowWarps;
+  static_assert(2 * kCapacity * sizeof(Token) <= kLeastSlots * kSlotBytes);
+
+  static PW_INLINE SharedArray<Token> tokens() { return shared_at<Token>(RowMemory::kTopsOrLists); }
+  static PW_INLINE SharedArray<Token> tray() {
+    return {tokens().address(kCapacity + ((ptx::thread_index() >> 5) * kTraySize))};
   }
 
-  static PW_INLINE SharedArray<Token> unordered() {
-    return shared_at<Token>(RowMemory::kBinsOrCandidates);
-  }
-  static PW_INLINE SharedArray<Token> by_column() { return {unordered().address(kMaxCandidates)}; }
-  static PW_INLINE SharedArray<float> by_score() { return {by_column().address(kMaxCandidates)}; }
-
-  [[nodiscard]] PW_INLINE bool has_own() const { return ptx::thread_index() < count_; }
-  [[nodiscard]] PW_INLINE Token own() const {
-    return has_own() ? by_column()[ptx::thread_index()] : Token{0, minus_infinity()};
-  }
-  [[nodiscard]] PW_INLINE u64 mass_from(float cut, float score) const {
-    return score >= cut ? mass_of(chunks_.weights().of(score)) : 0;
+  /// If n tokens are scattered over c chunks, they leave out a share of about exp(-n / c).
+  [[nodiscard]] PW_INLINE bool are_likely_few() const {
+    if (Chunks::selected() <= kMostUnsharedChunks) return true;
+    const auto all = static_cast<float>(chunks_.count());
+    const float left_out = all * ptx::exp2(-kLog2E * 0.9F * kCapacity * ptx::reciprocal(all));
+    return left_out < static_cast<float>(chunks_.count() - Chunks::selected());
   }
 
-  /// As many adjacent lanes as can be spared count the tokens that come before one.
-  PW_INLINE void rank() const {
-    const int shift =
-        lesser(ptx::leading_zeros(count_ - 1) - ptx::leading_zeros(kRowThreads - 1), 5);
-    const int place = ptx::thread_index() >> shift;
-    const int part = ptx::thread_index() - (place << shift);
-    const Token token = unordered()[lesser(place, count_ - 1)];
-    int ranks = 0;  // By score in the upper half, by column in the lower.
-    for (int i = place < count_ ? part : count_; i < count_; i += 1 << shift) {
-      const Token other = unordered()[i];
-      const bool earlier = other.column < token.column;
-      const bool likelier = earlier ? other.score >= token.score : other.score > token.score;
-      ranks += (likelier ? 1 << 16 : 0) + (earlier ? 1 : 0);
-    }
+  /// Returns the count, or one over kCapacity if the tray is too small.
+  [[nodiscard]] PW_INLINE int fill_tray(Run run, float least) const {
+    int count = 0;
     PW_NO_UNROLL
-    for (int mask = 1; mask < 1 << shift; mask *= 2) ranks += ptx::shuffle_xor(ranks, mask);
-    if (part == 0 && place < count_) {
-      by_score().set(ranks >> 16, token.score);
-      by_column().set(ranks & 0xFFFF, token);
+    for (; run.start < run.end; run.start += kPassLoads) {
+      const Batch batch = chunks_.read_start(run, least);
+      u32 own = 0;  // A byte for each chunk.
+      PW_UNROLL
+      for (int i = 0; i < 4 * kPassLoads; ++i) own += batch.passes(i) ? 1U << (i / 4 * 8) : 0;
+      const u32 through = sum_through_lane(own);
+      const u32 totals = ptx::shuffle(through, 31);
+      ptx::SharedAddress next[kPassLoads];
+      PW_UNROLL
+      for (int i = 0; i < kPassLoads; ++i) {
+        next[i] = tray().address(count + byte_of(through - own, i));
+        count += byte_of(totals, i);
+      }
+      if (count > kTraySize) return kCapacity + 1;
+      PW_UNROLL
+      for (int i = 0; i < 4 * kPassLoads; ++i) {
+        if (!batch.passes(i)) continue;
+        ptx::store_shared(next[i / 4], Token{batch.columns[i / 4] + (i % 4), batch.score(i)});
+        next[i / 4] += sizeof(Token);
+      }
     }
-    ptx::sync_block();
+    return count;
   }
 
-  Chunks& chunks_;
+  static PW_INLINE int byte_of(u32 word, int i) { return static_cast<int>(word >> (8 * i) & 0xFF); }
+
+  const Chunks& chunks_;
+  Team team_;
   int count_ = 0;
 };
 

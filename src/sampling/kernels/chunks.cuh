@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/block_sums.cuh"
+#include "device/each_bit.cuh"
 #include "device/lane_reduce.cuh"
 #include "sampling/kernels/row.cuh"
 #include "sampling/kernels/team.cuh"
@@ -11,6 +12,22 @@ namespace pagewarp::sampling {
 struct alignas(8) Token {
   int column;
   float score;
+};
+
+/// Adjacent ones of the selected chunks.
+struct Run {
+  int start;
+  int end;
+};
+
+/// A lane's part of the chunks that its warp reads at once.
+struct Batch {
+  int columns[kPassLoads];
+  Four fours[kPassLoads];
+  float bounds[kPassLoads];  ///< NaN for a four that does not exist.
+
+  [[nodiscard]] PW_INLINE float score(int i) const { return fours[i / 4].at[i % 4]; }
+  [[nodiscard]] PW_INLINE bool passes(int i) const { return score(i) >= bounds[i / 4]; }
 };
 
 /// Every thread calls each member that is not a getter. A thread owns a run of adjacent chunks.
@@ -60,6 +77,10 @@ class Chunks {
   [[nodiscard]] PW_INLINE float least_top() const { return least_top_; }
   [[nodiscard]] PW_INLINE float total() const { return weight_of(mass_.total); }
 
+  [[nodiscard]] PW_INLINE u64 mass_from(float cut, float score) const {
+    return mass_of(score >= cut ? weights_.of(score) : 0);
+  }
+
   /// Calls `visit(top, mass)`.
   template <class Visit>
   PW_INLINE void for_each_own(Visit visit) const {
@@ -69,26 +90,50 @@ class Chunks {
 
   /// Limits passes to the chunks that have a score of at least `least`, and returns their number.
   PW_INLINE int select(float least) {
-    int own = 0;
-    for_each_own([&](float top, float /*mass*/) { own += top >= least ? 1 : 0; });
-    auto [place, count] = team_.scan(own);
-    PW_NO_UNROLL
-    for (int chunk = first_; chunk < end_; ++chunk) {
-      if (tops()[chunk] >= least) selection().set(place++, static_cast<u16>(chunk));
-    }
+    u32 own = 0;  // Bit i is for the chunk that is i before `end_ - 1`.
+    for_each_own([&](float top, float /*mass*/) { own = (2 * own) + (top >= least ? 1 : 0); });
+    auto [place, count] = brief_sums().scan(ptx::count_bits(own));
+    for_each_bit(own, [&](int i) { selection().set(place++, static_cast<u16>(end_ - 1 - i)); });
     if (ptx::thread_index() == 0) selected_count().set(0, count);
     ptx::sync_block();
     return count;
   }
 
-  /// Calls `visit(column, scores)` for the fours of each selected chunk, which a warp shares out.
-  template <class Visit>
-  PW_INLINE void pass(Visit visit) const {
-    share_pass(0, 1, visit, [] {});
+  /// Undoes `select`, even if the summaries are lost.
+  PW_INLINE void select_all() const {
+    ptx::sync_block();
+    PW_NO_UNROLL
+    for (int chunk = ptx::thread_index(); chunk < count(); chunk += kRowThreads) {
+      selection().set(chunk, static_cast<u16>(chunk));
+    }
+    if (ptx::thread_index() == 0) selected_count().set(0, count());
+    ptx::sync_block();
   }
 
-  /// Takes one in every `blocks` batches of the pass, and calls `end_batch()` after each. What a
-  /// batch holds does not depend on `blocks`.
+  /// The selected chunks of one of the warps of a cluster: whole batches, but for the last.
+  static PW_INLINE Run run_of(int warp, const Cluster& cluster) {
+    const int shift = 31 - ptx::leading_zeros(cluster.warps());
+    const int each = round_up((selected() + cluster.warps() - 1) >> shift, kPassLoads);
+    return {warp * each, lesser((warp + 1) * each, selected())};
+  }
+
+  /// A warp reads the first kPassLoads chunks of a run, for the scores from `least` up.
+  [[nodiscard]] PW_INLINE Batch read_start(Run run, float least) const {
+    Batch batch;
+    PW_UNROLL
+    for (int i = 0; i < kPassLoads; ++i)
+      batch.columns[i] = selected_column(lesser(run.start + i, run.end - 1));
+    row_.load<false>(batch.columns, batch.fours);
+    PW_UNROLL
+    for (int i = 0; i < kPassLoads; ++i) {
+      const bool exists = run.start + i < run.end && batch.columns[i] < row_.columns();
+      batch.bounds[i] = exists ? least : not_a_number();
+    }
+    return batch;
+  }
+
+  /// Calls `visit(column, scores)` for the fours of the selected chunks in one of every `blocks`
+  /// batches, and `end_batch()` after each. What a batch holds does not depend on `blocks`.
   template <class Visit, class EndBatch>
   PW_INLINE void share_pass(int block, int blocks, Visit visit, EndBatch end_batch) const {
     const int end = selected();

@@ -44,12 +44,13 @@ PW_KERNEL(sampling_draw, kRowThreads, kRowBlocksPerSm, Problem) {
   const int row = args.row_of(kGlobal, crew.draw());
   const RowFilters filters = args.filters_of(kGlobal, greater(row, 0));
   if (!crew.leads() && (row < 0 || filters.top_k > 0 || filters.top_p >= 1)) return;
-  const bool shared = needs_cluster(args, filters);
+  const bool shared = needs_cluster(filters);
   if (!shared && crew.member() > 0) return;
   const i64 seed = args.seed.of(kGlobal, crew.draw());
   Team team;
   Cluster cluster = assemble_cluster(args, shared);
   Chunks chunks(args, greater(row, 0), team);
+  Search::clear_bins();
   ptx::wait_for_previous_kernel();
   ptx::let_next_kernel_start();
   if (row < 0) {
@@ -60,7 +61,10 @@ PW_KERNEL(sampling_draw, kRowThreads, kRowBlocksPerSm, Problem) {
   const bool valid = chunks.weigh(filters.scale) && filters.valid;
   RandomStream stream = args.stream_of(crew.draw(), seed, offset);
   stream.offset -= args.advanced_offsets > 0 ? 1 : 0;
-  const u64 fraction = stream.fraction(kResidual ? kResidualPick : lane_index());
+  // Only the tries need the fractions in every warp.
+  const bool needs_fraction = kResidual || filters.top_k == 0 || ptx::thread_index() < 32;
+  u64 fraction = 0;
+  if (needs_fraction) fraction = stream.fraction(kResidual ? kResidualPick : lane_index());
   keep_notes(kLastPick, {filters, chunks.total(), fraction});
 
   if (!valid || filters.greedy) {

@@ -7,17 +7,15 @@
 #include "device/cluster_bins.cuh"
 #include "sampling/kernels/chunks.cuh"
 #include "sampling/kernels/measure.cuh"
-#include "sampling/kernels/shortlist.cuh"
 
 namespace pagewarp::sampling {
 
 /// Every thread calls each member.
 class Search {
  public:
-  /// Comes before `exact`, which leaves them clear.
+  /// Comes first, and a block-wide barrier after it. Searches leave them clear.
   static PW_INLINE void clear_bins() {
     ptx::store_shared(bins().address(4 * ptx::thread_index()), Vector<u32, 4>{});
-    ptx::sync_block();
   }
 
   /// A score from which some tokens of the row pass the limit by at most `slack`, or by ties; or
@@ -25,8 +23,7 @@ class Search {
   template <class ForEach>
   static PW_INLINE float bound(const Chunks& chunks, Measure measure, float least, u32 slack,
                                ForEach for_each) {
-    Cluster block = Cluster::alone(ptx::shared_base() + RowMemory::kOwnMail);
-    clear_bins();
+    Cluster block = Cluster::alone();
     Search search(chunks, block, measure, least);
     PW_NO_UNROLL
     do {
@@ -38,16 +35,18 @@ class Search {
 
   /// Raises `least` to a score that only the tokens that stay reach. Returns false if the tokens
   /// from `least` up fall short of the limit.
-  static PW_INLINE bool exact(const Chunks& chunks, Shortlist& list, Cluster& cluster,
-                              Measure measure, float& least) {
+  template <class List>
+  static PW_INLINE bool exact(const Chunks& chunks, List& list, Cluster& cluster, Measure measure,
+                              float& least) {
     Search search(chunks, cluster, measure, least);
+    bool found = false;
     PW_NO_UNROLL
     do {
-      list.for_each_four(search.least(), [&](const Four& scores) { search.add(scores); });
-      if (!search.narrow()) return false;
-    } while (search.is_open() && !search.keeps_whole_range());
+      list.for_each(search.least(), [&](const auto& scores) { search.add(scores); });
+      found = search.narrow();
+    } while (found && search.is_open() && !search.keeps_whole_range());
     least = search.least();
-    return true;
+    return found;
   }
 
  private:
@@ -55,7 +54,7 @@ class Search {
   static constexpr int kSpareBits =
       kConfig.type == Element::kF32 ? 0 : (kConfig.type == Element::kF16 ? 13 : 16);
 
-  static PW_INLINE SharedArray<u32> bins() { return shared_at<u32>(RowMemory::kBinsOrCandidates); }
+  static PW_INLINE SharedArray<u32> bins() { return shared_at<u32>(RowMemory::kHistogram); }
 
   PW_INLINE Search(const Chunks& chunks, Cluster& cluster, Measure measure, float least)
       : weights_(chunks.weights()),
@@ -80,31 +79,36 @@ class Search {
   /// Whether the limit is not reached without the lightest token that the range could have.
   [[nodiscard]] PW_INLINE bool keeps_whole_range() const { return excess_ < amount_of(least()); }
 
-  PW_INLINE void add(float score, u32 amount) const {
-    const u32 depth = high_ - key_of(score);
-    if (depth > span_) return;
-    ptx::atomic_add_shared(bins().address(static_cast<int>(depth >> shift())),
-                           static_cast<int>(amount));
+  static PW_INLINE void add_to_bin(u32 bin, u32 amount) {
+    ptx::atomic_add_shared(bins().address(static_cast<int>(bin)), static_cast<int>(amount));
   }
 
-  PW_INLINE void add(float score) const { add(score, amount_of(score)); }
+  PW_INLINE void add(float score) const {
+    const u32 depth = high_ - key_of(score);
+    if (depth <= span_) add_to_bin(depth >> shift(), amount_of(score));
+  }
 
   PW_INLINE void add(const Four& scores) const {
     // After the first round, nearly all are above the range.
     bool any = false;
     for (const float score : scores.at) any |= score >= least() && score <= score_of_key(high_);
     if (!any) return;
-    if (measure_.counts()) {
-      for (const float score : scores.at) add(score, 1);
-    } else {
-      for (const float score : scores.at) add(score);
+    // Those out of range add 0, so that the four need no branches and overlap.
+    for (const float score : scores.at) {
+      const u32 depth = high_ - key_of(score);
+      const u32 amount = amount_of(score);
+      add_to_bin(depth <= span_ ? depth >> shift() : lane_index(), depth <= span_ ? amount : 0);
     }
   }
 
   /// To the bin in which the limit is reached. Returns false if there is none.
   PW_INLINE bool narrow() {
     ptx::sync_block();
-    const FoundBin bin = find_bin(cluster_, bins(), left_);
+    BlockSums sums = brief_sums();
+    const FoundBin bin =
+        cluster_.size() > 1
+            ? find_bin(cluster_, bins(), left_)
+            : find_own_bin(sums, bins(), left_, ptx::shared_base() + RowMemory::kFoundBin);
     if (bin.index < 0) return false;
     const u32 depth = static_cast<u32>(bin.index) << shift();
     high_ -= depth;

@@ -20,30 +20,28 @@ constexpr int kRowBlocksPerSm = 2;
 constexpr int kPassLoads = 4;  ///< Chunks that a warp loads at once.
 constexpr int kBatchChunks = kPassLoads * kRowWarps;
 constexpr int kBins = 4 * kRowThreads;
-constexpr int kMaxCandidates = 256;
-/// On an H100, ranking more, each against each, is slower than a search.
-constexpr int kLikelyCandidates = 208;
 constexpr int kLeastSlots = 4 * kPassLoads;  ///< Of a thread's list: the scores of one batch.
 constexpr int kSlotBytes = 4 * kRowThreads;
 
-/// A top-k up to this very seldom needs a search.
-constexpr int most_ranked_k(int chunks) { return lesser(kLikelyCandidates / 2, chunks / 3); }
+/// On an H100, one block reads so many chunks in the time that a cluster takes to share them.
+constexpr int kMostUnsharedChunks = 2 * kBatchChunks;
+constexpr int kMostUnsharedK = 7 * kMostUnsharedChunks / 8;  ///< It seldom selects more chunks.
 
 /// Byte offsets in the shared memory of a row's block.
 struct RowMemory {
   static constexpr int kScan = 0;
   static constexpr int kReductions = kScan + 512;
-  static constexpr int kCandidateCount = kReductions + (2 * 8 * kRowWarps * 4);
-  static constexpr int kSelectedCount = kCandidateCount + 4;
-  static constexpr int kChunkPicks = kCandidateCount + 16;
+  static constexpr int kSelectedCount = kReductions + (2 * 8 * kRowWarps * 4);
+  static constexpr int kChunkPicks = kSelectedCount + 16;
   static constexpr int kPicks = kChunkPicks + 64;
   static constexpr int kNotes = kPicks + 64;
   static constexpr int kNotesBytes = 32;
   static constexpr int kMailBarriers = kNotes + kNotesBytes;
-  static constexpr int kOwnMail = kMailBarriers + kMailBarrierBytes;
-  static constexpr int kBinsOrCandidates = kOwnMail + kMailBytes;
+  static constexpr int kFoundBin = kMailBarriers + kMailBarrierBytes;
+  static constexpr int kSums = kFoundBin + 16;
+  static constexpr int kHistogram = kSums + 256;
   /// The lists take the place of the summaries, once the chunks to read are selected.
-  static constexpr int kTopsOrLists = kBinsOrCandidates + (4 * kBins);
+  static constexpr int kTopsOrLists = kHistogram + (4 * kBins);
 
   int masses;
   int mail;

@@ -32,10 +32,12 @@ class Shortlist {
   PW_INLINE Shortlist(const Problem& problem, const Chunks& chunks, Cluster& cluster)
       : chunks_(chunks), cluster_(cluster), slots_(problem.list_slots) {}
 
-  /// Calls `visit(scores)` for this thread's scores from `least` up, among some that are less.
+  /// Calls `visit(scores)` for fours of this thread's scores from `least` up, among some that are
+  /// less.
   template <class Visit>
-  PW_INLINE void for_each_four(float least, Visit visit) {
-    const auto [start, end] = run_of(cluster_.warp());
+  PW_INLINE void for_each(float least, Visit visit) {
+    const auto [start, end] =
+        Chunks::run_of((cluster_.rank() * kRowWarps) + warp_index(), cluster_);
     int next = whole_ ? end : start;
     whole_ = true;
     PW_NO_UNROLL
@@ -47,8 +49,12 @@ class Shortlist {
     }
   }
 
-  /// Lets the next call have a lower bound.
-  PW_INLINE void forget() { whole_ = false; }
+  /// Lets the next call have any bound. Returns that it can.
+  PW_INLINE bool start_over() {
+    chunks_.select_all();
+    whole_ = false;
+    return true;
+  }
 
   /// The weight of the tokens from `cut` up.
   PW_INLINE float total(float cut) {
@@ -69,12 +75,6 @@ class Shortlist {
   }
 
  private:
-  /// Of the selected chunks.
-  struct Run {
-    int start;
-    int end;
-  };
-
   static PW_INLINE ptx::SharedAddress first_slot() {
     return shared_at<float>(RowMemory::kTopsOrLists).address(ptx::thread_index());
   }
@@ -85,35 +85,15 @@ class Shortlist {
     end += kSlotBytes;
   }
 
-  [[nodiscard]] PW_INLINE Run run_of(int warp) const {
-    const int selected = Chunks::selected();
-    const int each =
-        (selected + cluster_.warps() - 1) >> (31 - ptx::leading_zeros(cluster_.warps()));
-    return {warp * each, lesser((warp + 1) * each, selected)};
-  }
-
-  [[nodiscard]] PW_INLINE u64 mass_from(float cut, float score) const {
-    return mass_of(score >= cut ? chunks_.weights().of(score) : 0);
-  }
-
   /// Lists anew, from chunk `next` until a list could overflow. Returns the first that is left.
   PW_INLINE int fill(int next, int end, float least) {
     const ptx::SharedAddress last_start = first_slot() + ((slots_ - kLeastSlots) * kSlotBytes);
     end_ = first_slot();
     PW_NO_UNROLL
     do {
-      int columns[kPassLoads];
+      const Batch batch = chunks_.read_start({next, end}, least);
       PW_UNROLL
-      for (int i = 0; i < kPassLoads; ++i)
-        columns[i] = chunks_.selected_column(lesser(next + i, end - 1));
-      Four scores[kPassLoads];
-      chunks_.row().load<false>(columns, scores);
-      PW_UNROLL
-      for (int i = 0; i < kPassLoads; ++i) {
-        const float bound =
-            next + i < end && columns[i] < chunks_.columns() ? least : not_a_number();
-        for (const float score : scores[i].at) append_if(score >= bound, score, end_);
-      }
+      for (int i = 0; i < 4 * kPassLoads; ++i) append_if(batch.passes(i), batch.score(i), end_);
       next += kPassLoads;
     } while (next < end && !ptx::any_lane(end_ > last_start));
     return next;
@@ -140,8 +120,8 @@ class Shortlist {
   /// The mass from `cut` up in the run of each warp.
   PW_INLINE SharedArray<Letter> weigh_runs(float cut) {
     u64 mass = 0;
-    for_each_four(cut, [&](const Four& scores) {
-      for (const float score : scores.at) mass += mass_from(cut, score);
+    for_each(cut, [&](const Four& scores) {
+      for (const float score : scores.at) mass += chunks_.mass_from(cut, score);
     });
     return cluster_.exchange_sums(parts_of(mass));
   }
@@ -153,7 +133,8 @@ class Shortlist {
   /// The whole block reads the run of one warp, whose mass is above `target`.
   template <class Take>
   PW_INLINE void pick_in_run(int warp, float cut, u64 target, Take take) const {
-    const auto [start, end] = run_of(warp);
+    const auto [start, end] = Chunks::run_of(warp, cluster_);
+    Team team;
     PW_NO_UNROLL
     for (int first = start; first < end; first += kRowWarps) {
       const int number = first + warp_index();
@@ -161,8 +142,9 @@ class Shortlist {
       const Four scores = chunks_.row().load(column);
       u64 masses[4];
       PW_UNROLL
-      for (int i = 0; i < 4; ++i) masses[i] = number < end ? mass_from(cut, scores.at[i]) : 0;
-      auto [before, total] = chunks_.team().scan(masses[0] + masses[1] + masses[2] + masses[3]);
+      for (int i = 0; i < 4; ++i)
+        masses[i] = number < end ? chunks_.mass_from(cut, scores.at[i]) : 0;
+      auto [before, total] = team.scan(masses[0] + masses[1] + masses[2] + masses[3]);
       Token token{-1, 0};
       PW_UNROLL
       for (int i = 0; i < 4; ++i) {

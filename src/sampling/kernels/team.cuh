@@ -2,6 +2,7 @@
 #pragma once
 
 #include "device/block_scan.cuh"
+#include "device/block_sums.cuh"
 #include "device/cluster_mail.cuh"
 #include "device/order_key.h"
 #include "sampling/kernels/problem.h"
@@ -15,9 +16,9 @@ PW_INLINE SharedArray<T> shared_at(int offset) {
 }
 
 /// Whether a row may have work for more than the first block of a cluster.
-PW_INLINE bool needs_cluster(const Problem& problem, const RowFilters& filters) {
+PW_INLINE bool needs_cluster(const RowFilters& filters) {
   if (filters.greedy) return false;
-  if (filters.top_k > 0) return filters.top_k > most_ranked_k(problem.chunks);
+  if (filters.top_k > 0) return filters.top_k > kMostUnsharedK;
   return filters.top_p < 1 || filters.min_p > 0;
 }
 
@@ -27,6 +28,9 @@ PW_INLINE Cluster assemble_cluster(const Problem& problem, bool needed) {
   return Cluster::assemble(needed ? problem.cluster : 1, shared + RowMemory::kMailBarriers,
                            shared + problem.memory.mail);
 }
+
+/// For one scan of 32-bit values, which a block-wide barrier must follow.
+PW_INLINE BlockSums brief_sums() { return {ptx::shared_base() + RowMemory::kSums, kRowThreads}; }
 
 // For any number but NaN.
 
@@ -39,15 +43,13 @@ PW_INLINE float score_of_key(u32 key) {
   return ptx::float_from_bits(OrderKey<Element::kF32>::bits(key));
 }
 
-/// Every thread calls each member, which is also a block-wide barrier.
+/// Every thread calls each member, which is also a block-wide barrier. After a barrier of any other
+/// kind, a new Team may take over, which frees the registers of the old one.
 class Team {
  public:
   PW_INLINE Team() : scan_(ptx::shared_base() + RowMemory::kScan) {}
 
-  template <class T>
-  PW_INLINE Prefix<T> scan(T value) {
-    return scan_.sum(value);
-  }
+  PW_INLINE Prefix<u64> scan(u64 value) { return scan_.sum(value); }
 
   template <int kCount>
   PW_INLINE void sum(u32 (&values)[kCount]) {
