@@ -23,11 +23,17 @@ int most_places(Element type, const Problem& problem) {
   return problem.columns + (aligned ? 0 : (16 / element_bytes(type)) - 1);
 }
 
+/// By how many scores a sample may miss the k-th of a row, either way.
+float sample_margin(const Problem& problem) {
+  const auto columns = static_cast<float>(problem.columns);
+  const float k = std::min(static_cast<float>(problem.k), columns);
+  const float stretch = columns / kLeastSample;
+  return (kDeviations * std::sqrt(k * (1 - (k / columns)) * stretch)) + (kSpareRanks * stretch);
+}
+
 /// How many scores of a row are likely to reach its threshold.
 float likely_candidates(const Problem& problem) {
-  const float stretch = static_cast<float>(problem.columns) / kLeastSample;
-  const auto k = static_cast<float>(problem.k);
-  return k + (kDeviations * std::sqrt(k * stretch)) + (kSpareRanks * stretch);
+  return static_cast<float>(problem.k) + sample_margin(problem);
 }
 
 /// Whether they leave ample room in the list of a block of half the size.
@@ -36,15 +42,19 @@ bool fits_half_a_list(const Problem& problem) {
 }
 
 /// Four or eight blocks share a row if their SMs would be idle. On an H100, two save no more than
-/// their exchanges cost, so they share it only if it takes both their lists.
+/// their exchanges cost. So they share it only if its candidates overflow a list, and then if their
+/// SMs would be idle too, or if its band overflows a list as well.
 int cluster_of(Element type, const Problem& problem, const DeviceLimits& limits) {
   constexpr int kCapacity = SharedLayout{kMaxThreads}.capacity();
   const int useful = 1 << log2_of(ceil_div(most_places(type, problem), kCapacity));
   const int idle = limits.sms * 7 / 8 / problem.rows;  // Clusters cannot use every SM.
   const int most = std::min({kMaxCluster, useful, idle});
   if (most >= 4) return static_cast<int>(std::bit_floor(static_cast<unsigned>(most)));
-  const float lists = 1.125F * likely_candidates(problem) / kCapacity;  // With the sample's slack.
-  return lists > 1 && lists <= 2 ? 2 : 1;
+  // In lists, with the sample's slack.
+  const float candidates = 1.125F * likely_candidates(problem) / kCapacity;
+  const float fewest = std::min(candidates, 2.5F * sample_margin(problem) / kCapacity);
+  if (candidates <= 1 || fewest > 2) return 1;
+  return fewest > 1 || 2 * problem.rows <= limits.sms ? 2 : 1;
 }
 
 /// Smaller blocks, of which an SM holds several, fill each other's waits.

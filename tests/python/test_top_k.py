@@ -131,8 +131,17 @@ def test_hard_rows(target, columns, k, dtype, ties):
 
 @pytest.mark.parametrize(("dtype", "ties"), [(F32, "higher"), (BF16, "lower")], ids=str)
 def test_hard_rows_that_blocks_share(target, dtype, ties):
-    """So large a k takes a cluster for each row, however few SMs there are."""
-    check(target, hard_rows(20011, 7000, dtype), 7000, ties)
+    """So large a k takes a cluster for each of two rows, even on four SMs."""
+    for pair in hard_rows(20011, 7000, dtype).split(2):
+        check(target, pair, 7000, ties)
+
+
+@pytest.mark.parametrize(("k", "dtype", "ties"), [(15000, F32, "lower"), (17900, F16, "higher")])
+def test_hard_rows_with_more_picks_than_lists_hold(target, k, dtype, ties):
+    """A band around the k-th score is listed: by a block, and for two rows by clusters."""
+    rows = hard_rows(18011, k, dtype)
+    check(target, rows.repeat(4 if target.oracle_device != "cpu" else 1, 1), k, ties)
+    check(target, rows[[0, 6]], k, ties)
 
 
 def test_segments_of_a_cluster_may_be_empty_or_hold_every_pick(target):
@@ -140,8 +149,10 @@ def test_segments_of_a_cluster_may_be_empty_or_hold_every_pick(target):
     scores = normal(4, 70001).mul(50).round()
     scores[0] = scores[0].sort().values
     lengths, starts = ints([70001, 24001, 8192, 65537]), ints([0, 5, 2, 3])
-    check(target, scores, 11000, "higher", lengths=lengths, starts=starts)
-    check(target, scores[:3], 7000, lengths=ints([8193, 8190, 10]), starts=ints([0, 2, 1]))
+    for pair in (slice(2), slice(2, 4)):
+        check(target, scores[pair], 11000, "higher", lengths=lengths[pair], starts=starts[pair])
+    check(target, scores[:2], 7000, lengths=ints([8193, 8190]), starts=ints([0, 2]))
+    check(target, scores[2:3], 7000, lengths=ints([10]), starts=ints([1]))
 
 
 @pytest.mark.only("gpu")
@@ -178,6 +189,7 @@ def test_a_sample_that_misleads(target, sampled, elsewhere):
     scores = normal(1, columns) + elsewhere
     scores.view(-1, 8)[sectors] = normal(512, 8, seed=1) if sampled == "distinct" else 0.0
     check(target, scores, 4200)
+    check(target, scores, 30000)
 
 
 def test_runs_of_equal_scores(target):

@@ -34,13 +34,22 @@ class Candidates {
     return places <= 4 * layout.threads * kChunkPlaces;
   }
 
-  /// Ends a pass that has been started. Returns how many scores reach `threshold`. If that is over
-  /// the capacity, the list is of no use.
-  [[nodiscard]] PW_INLINE int collect(const Stream& stream, u32 threshold) const {
-    const float least = Row::number(Key::bits(threshold));
-    stream.finish([&](const Run& run) { append(run, run.at_least(least)); });
+  /// Ends a pass that has been started, and lists the scores in the mask `wanted(run)`. Returns how
+  /// many there are. If that is over the capacity, the list is of no use.
+  template <class Wanted>
+  [[nodiscard]] PW_INLINE int collect(const Stream& stream, Wanted wanted) const {
+    stream.finish([&](const Run& run) { append(run, wanted(run)); });
     ptx::sync_block();
     return ptx::load_shared<int>(count_address());
+  }
+
+  /// What was collected, as a set of keys for KeySearch.
+  template <class Visit>
+  PW_INLINE void for_each_key(u32 /*low*/, u32 /*high*/, Visit visit) const {
+    const int count = ptx::load_shared<int>(count_address());
+    for (int i = ptx::thread_index(); i < count; i += layout_.threads) {
+      visit(Key::of(entries()[i].bits));
+    }
   }
 
   /// Fills `keys` and `places`, and returns a close upper bound of the keys.

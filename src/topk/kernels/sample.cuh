@@ -22,6 +22,12 @@ struct Threshold {
   int sampled;      ///< How many scores of the sample pass.
 };
 
+/// Keys from `low` to `high`.
+struct Band {
+  u32 low;
+  u32 high;
+};
+
 /// Scores from one sector of 32 bytes in each of many equal stretches of a row.
 class Sample {
  public:
@@ -34,7 +40,9 @@ class Sample {
         fours_(layout.threads < kMaxThreads || row.length() > kLongRow ? 4 : 2) {
     const float share = ratio(size(), row.length());
     const float expected = static_cast<float>(k) * share;
-    const float deviation = ptx::exp2(0.5F * ptx::log2(expected));
+    const float deviation =
+        ptx::exp2(0.5F * ptx::log2(expected * ratio(row.length() - k, row.length())));
+    high_rank_ = static_cast<int>(expected - (kDeviations * deviation)) - kSpareRanks;
     rank_ = static_cast<int>(expected + (kDeviations * deviation)) + kSpareRanks;
     room_ = static_cast<int>(static_cast<float>(capacity) * share);
   }
@@ -49,6 +57,11 @@ class Sample {
   /// Whether the scores that reach the threshold are likely to fit in the list.
   [[nodiscard]] PW_INLINE bool is_promising() const {
     return rank_ > 0 && rank_ + slack() <= lesser(room_, size());
+  }
+
+  /// The same for those in the band.
+  [[nodiscard]] PW_INLINE bool has_promising_band() const {
+    return high_rank_ > 0 && rank_ - high_rank_ + (2 * band_slack()) <= room_;
   }
 
   /// Starts the copies, two threads to a sector. Each sector has a scattered place in its stretch,
@@ -74,16 +87,19 @@ class Sample {
   /// One that k scores of the row likely reach, unless it has a crowded key. A pass of the stream
   /// must have been started since `start`.
   PW_INLINE Threshold threshold(KeySearch& search) const {
-    HeldKeys held{{}, fours_};
-    ptx::wait_copies<Stream::kStages>();
-    held.set_from<kConfig.type>([&](int four) { return address_of(four); });
-    Cluster block = Cluster::alone();  // Every block of a cluster takes the same sample.
-    const KeyCut cut = search.find(block, held, kNanKey, Key::kHighest, rank_, slack());
+    const KeyCut cut = cut_at(search, keys(), rank_, slack());
     const int above = rank_ - cut.take;
     if (above + cut.count <= room_ || cut.high == Key::kHighest) {
       return {greater(cut.low, Key::kLowest), kNoKey, above + cut.count};
     }
     return {greater(cut.high + 1, Key::kLowest), cut.high, above};
+  }
+
+  /// One that likely has the k-th score of the row. It needs a pass to have been started too.
+  PW_INLINE Band band(KeySearch& search) const {
+    const HeldKeys held = keys();
+    const u32 high = cut_at(search, held, high_rank_, band_slack()).high;
+    return {rank_ < size() ? cut_at(search, held, rank_, band_slack()).low : kNanKey, high};
   }
 
  private:
@@ -93,6 +109,19 @@ class Sample {
     return static_cast<float>(a) * ptx::reciprocal(static_cast<float>(b));
   }
 
+  static PW_INLINE KeyCut cut_at(KeySearch& search, const HeldKeys& held, int rank, int slack) {
+    Cluster block = Cluster::alone();  // Every block of a cluster takes the same sample.
+    return search.find(block, held, kNanKey, Key::kHighest, rank, slack);
+  }
+
+  [[nodiscard]] PW_INLINE HeldKeys keys() const {
+    HeldKeys held{{}, fours_};
+    ptx::wait_copies<Stream::kStages>();
+    held.set_from<kConfig.type>([&](int four) { return address_of(four); });
+    return held;
+  }
+
+  [[nodiscard]] PW_INLINE int band_slack() const { return (rank_ - high_rank_) / 8; }
   [[nodiscard]] PW_INLINE int size() const { return 4 * fours_ * layout_.threads; }
   [[nodiscard]] PW_INLINE int slack() const { return rank_ / 8; }
   [[nodiscard]] PW_INLINE ptx::SharedAddress address_of(int four) const {
@@ -103,8 +132,9 @@ class Sample {
   SharedLayout layout_;
   int capacity_;
   int fours_;
-  int rank_;  ///< In the sample, of the threshold.
-  int room_;  ///< The rank in the sample at which the list would be full.
+  int rank_;       ///< In the sample, of the threshold.
+  int high_rank_;  ///< Likewise of the top of the band.
+  int room_;       ///< The rank in the sample at which the list would be full.
 };
 
 }  // namespace pagewarp::topk

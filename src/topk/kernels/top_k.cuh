@@ -8,6 +8,9 @@
 //   not, their count corrects the guess for a second attempt.
 // - If they are too few because one value fills much of the row, as a mask's -inf does, a second
 //   pass counts that value, and a third writes the picks.
+// - If k is too large for the list, the sample gives a band of scores around the k-th. One pass
+// lists
+//   those and counts the higher ones, the list is searched, and a second pass writes the picks.
 // - Otherwise the search reads the row in each of its rounds, and once more to write the picks.
 //
 // Each block of a cluster does all that for a segment of the row. They add up their histograms and
@@ -64,8 +67,17 @@ class Selection {
       return;
     }
     const Stream stream(segment_.row, shared_ + layout().rings(), threads_of(problem_));
-    KeyCut crowded{};
-    if (!from_candidates(stream, crowded)) from_memory(stream, crowded);
+    Sample sample(row_, problem_.k, most_candidates(), shared_, layout());
+    Located located{};
+    if (Candidates::can_list(segment_.most_places, layout())) {
+      if (sample.is_promising()) {
+        if (from_candidates(stream, sample, located.cut)) return;
+      } else if (sample.has_promising_band()) {
+        located = locate_in_band(stream, sample);
+      }
+    }
+    if (located.cut.count == 0) located = locate_in_row(stream, located.cut);
+    write_from_row(stream, located);
   }
 
  private:
@@ -76,6 +88,14 @@ class Selection {
     int count;
     int longest;
     u32 highest;  ///< A close upper bound of their keys.
+  };
+
+  /// A cut, with a count of 0 if none was found. A cluster also needs this thread's scores that are
+  /// above it, and that are in it or above.
+  struct Located {
+    KeyCut cut;
+    u32 above;
+    u32 reached;
   };
 
   [[nodiscard]] PW_INLINE SharedLayout layout() const { return {threads_of(problem_)}; }
@@ -130,18 +150,18 @@ class Selection {
 
   /// Returns false, having written nothing, if the candidates are too few or too many. If a crowded
   /// key may make up for too few, it sets `crowded`, but for its count.
-  PW_INLINE bool from_candidates(const Stream& stream, KeyCut& crowded) {
-    if (!Candidates::can_list(segment_.most_places, layout())) return false;
+  PW_INLINE bool from_candidates(const Stream& stream, Sample& sample, KeyCut& crowded) {
     const int k = problem_.k;
     const Candidates candidates(shared_, layout());
-    Sample sample(row_, k, most_candidates(), shared_, layout());
     PW_NO_UNROLL
     for (int attempt = 0; attempt < kAttempts && sample.is_promising(); ++attempt) {
       sample.start(row_);
       stream.start();
       candidates.clear();
       const Threshold threshold = sample.threshold(search_);
-      const int own = candidates.collect(stream, threshold.key);
+      const float least = Row::number(Key::bits(threshold.key));
+      const int own =
+          candidates.collect(stream, [&](const Run& run) { return run.at_least(least); });
       const bool may_serve = own <= layout().capacity() && (own >= k || cluster_.size() > 1);
       const u32 highest =
           may_serve ? candidates.put_in_order(own, threshold.key, sums_) : threshold.key;
@@ -176,25 +196,54 @@ class Selection {
         Cluster::sums_of(cluster_.exchange_sums({{count, 0, 0, 0}}), cluster_.size()).at[0]);
   }
 
-  PW_INLINE void from_memory(const Stream& stream, KeyCut cut) {
+  PW_INLINE Located locate_in_band(const Stream& stream, const Sample& sample) {
+    const Candidates candidates(shared_, layout());
+    sample.start(row_);
+    stream.start();
+    candidates.clear();
+    const Band band = sample.band(search_);
+    u32 higher = 0;
+    const int own = candidates.collect(stream, [&](const Run& run) {
+      const u32 above = run.reaching(band.high + 1);
+      higher += ptx::count_bits(above);
+      return run.reaching(band.low) & ~above;
+    });
+    const int take = problem_.k - sum_of_threads(higher);
+    const Listed listed = combine_lists(own, band.low, band.high);
+    if (take <= 0 || take > listed.count || listed.longest > layout().capacity()) return {};
+    Located located{search_.find(cluster_, candidates, band.low, band.high, take), higher, higher};
+    if (cluster_.size() > 1) {
+      candidates.for_each_key(band.low, band.high, [&](u32 key) {
+        located.above += key > located.cut.high ? 1 : 0;
+        located.reached += key >= located.cut.low ? 1 : 0;
+      });
+    }
+    return located;
+  }
+
+  /// `cut` is that of a crowded key, or zero.
+  PW_INLINE Located locate_in_row(const Stream& stream, KeyCut cut) {
     if (cut.low != kNoKey)
       cut.count = sum_of_threads(count_reaching(stream, cut.low)) - (problem_.k - cut.take);
     if (cut.low == kNoKey || cut.count < cut.take) {
       cut = search_.find(cluster_, stream, kNanKey, Key::kHighest, problem_.k);
     }
-    Picker picker(cut, problem_.higher_ties);
+    Located located{cut, 0, 0};
     if (cluster_.size() > 1) {
-      u32 above = 0;
-      u32 reached = 0;
       stream.start();
       stream.finish([&](const Run& run) {
-        above += ptx::count_bits(run.reaching(cut.high + 1));
-        reached += ptx::count_bits(run.reaching(cut.low));
+        located.above += ptx::count_bits(run.reaching(cut.high + 1));
+        located.reached += ptx::count_bits(run.reaching(cut.low));
       });
-      skip_to_segment(picker, above, reached);
     }
-    const SharedArray<u16> entries{shared_ + layout().candidates()};
+    return located;
+  }
+
+  PW_INLINE void write_from_row(const Stream& stream, const Located& located) {
     stream.start();
+    Picker picker(located.cut, problem_.higher_ties);
+    if (cluster_.size() > 1) skip_to_segment(picker, located.above, located.reached);
+    const SharedArray<u16> entries{shared_ + layout().candidates()};
     stream.finish(
         [&](const Run& run) {
           const int first = run.place - (ptx::thread_index() * kRunPlaces);
