@@ -31,7 +31,7 @@ class KeySearch {
 
   /// A block-wide barrier must follow.
   PW_INLINE KeySearch(ptx::SharedAddress shared, BlockSums& sums) : shared_(shared), sums_(sums) {
-    ptx::store_shared(bins().address(4 * ptx::thread_index()), Vector<u32, 4>{});
+    ptx::store_shared(own_bins(), Four{});
   }
 
   /// The cut of the `take` largest among the keys from `low` to `high`, of which there are at least
@@ -49,9 +49,13 @@ class KeySearch {
   }
 
  private:
+  using Four = Vector<int, 4>;
   static constexpr int kHeadBytes = 32;
 
-  [[nodiscard]] PW_INLINE SharedArray<u32> bins() const { return {shared_ + kHeadBytes}; }
+  [[nodiscard]] PW_INLINE SharedArray<int> bins() const { return {shared_ + kHeadBytes}; }
+  [[nodiscard]] PW_INLINE ptx::SharedAddress own_bins() const {
+    return bins().address(4 * ptx::thread_index());
+  }
 
   /// Bins count down from `cut.high`. They are zero before and after.
   template <class Keys>
@@ -66,11 +70,33 @@ class KeySearch {
       ptx::atomic_add_shared(bins().address(bin), 1);
     });
     ptx::sync_block();
-    const FoundBin found = cluster.size() > 1 ? find_bin(cluster, bins(), cut.take)
-                                              : find_own_bin(sums_, bins(), cut.take, shared_);
+    const FoundBin found =
+        cluster.size() > 1 ? find_bin(cluster, {bins().base}, cut.take) : find_own_bin(cut.take);
     const u32 high = cut.high - (static_cast<u32>(found.index) << shift);
     return {high - lesser(high - cut.low, (1U << shift) - 1), high, static_cast<int>(found.left),
             static_cast<int>(found.amount)};
+  }
+
+  PW_INLINE FoundBin find_own_bin(int take) {
+    publish_bin(take);
+    ptx::sync_block();
+    return ptx::load_shared<FoundBin>(shared_);
+  }
+
+  /// Stores the bin that holds key number `take`, that key's number in it, and its count.
+  PW_INLINE void publish_bin(int take) {
+    const auto counts = ptx::load_shared<Four>(own_bins());
+    ptx::store_shared(own_bins(), Four{});
+    const int own = counts.at[0] + counts.at[1] + counts.at[2] + counts.at[3];
+    take -= sums_.scan(own).before;
+    if (take <= 0 || take > own) return;
+    Four found{};
+    PW_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      if (take > 0) found = {{(4 * ptx::thread_index()) + i, take, counts.at[i], 0}};
+      take -= counts.at[i];
+    }
+    ptx::store_shared(shared_, found);
   }
 
   ptx::SharedAddress shared_;

@@ -41,6 +41,11 @@ bool fits_half_a_list(const Problem& problem) {
   return 1.35F * likely_candidates(problem) <= SharedLayout{kMaxThreads / 2}.capacity();
 }
 
+/// How many lists they fill, with the sample's slack.
+float lists_of_candidates(const Problem& problem) {
+  return 1.125F * likely_candidates(problem) / SharedLayout{kMaxThreads}.capacity();
+}
+
 /// Four or eight blocks share a row if their SMs would be idle. On an H100, two save no more than
 /// their exchanges cost. So they share it only if its candidates overflow a list, and then if their
 /// SMs would be idle too, or if its band overflows a list as well.
@@ -50,8 +55,7 @@ int cluster_of(Element type, const Problem& problem, const DeviceLimits& limits)
   const int idle = limits.sms * 7 / 8 / problem.rows;  // Clusters cannot use every SM.
   const int most = std::min({kMaxCluster, useful, idle});
   if (most >= 4) return static_cast<int>(std::bit_floor(static_cast<unsigned>(most)));
-  // In lists, with the sample's slack.
-  const float candidates = 1.125F * likely_candidates(problem) / kCapacity;
+  const float candidates = lists_of_candidates(problem);
   const float fewest = std::min(candidates, 2.5F * sample_margin(problem) / kCapacity);
   if (candidates <= 1 || fewest > 2) return 1;
   return fewest > 1 || 2 * problem.rows <= limits.sms ? 2 : 1;
@@ -70,8 +74,10 @@ Kernel kernel_to_launch(CudaDevice& device, Element type, const Problem& problem
     short_rows.shared_bytes = SharedLayout{short_rows.threads}.held_bytes();
     return short_rows;
   }
-  shared_rows.cluster = limits.hopper_kernels ? cluster_of(type, problem, limits) : 1;
-  if (shared_rows.cluster > 1) return shared_rows;
+  if (limits.hopper_kernels) {
+    shared_rows.cluster = cluster_of(type, problem, limits);
+    if (shared_rows.cluster > 1 || lists_of_candidates(problem) > 1) return shared_rows;
+  }
   if (long_rows.threads == kMaxThreads && problem.rows > limits.sms && fits_half_a_list(problem)) {
     long_rows.threads /= 2;
     long_rows.shared_bytes = (long_rows.shared_bytes + SharedLayout::kFixedBytes) / 2;

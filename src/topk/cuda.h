@@ -11,8 +11,9 @@
 
 namespace pagewarp::topk {
 
-/// Rows that fit in a block's registers, longer ones, and longer ones that a cluster shares. Each
-/// kind has a kernel, as each would lose by the registers or the branches of the next.
+/// Rows that fit in a block's registers, longer ones, and longer ones that a cluster shares or that
+/// need a band. Each kind has a kernel, as each would lose by the registers or the branches of the
+/// next.
 enum class Rows : std::uint8_t { kShort, kLong, kShared };
 
 struct KernelChoice {

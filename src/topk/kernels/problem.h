@@ -23,7 +23,7 @@ struct Config {
   Element type;
   int ring_bytes;  ///< Of each warp.
   bool long_rows;  ///< Whether it takes rows that do not fit in registers.
-  bool clustered;  ///< Whether several blocks, of kMaxThreads, take each of those.
+  bool clustered;  ///< Whether several blocks, of kMaxThreads, may take each of those.
 };
 
 /// Byte offsets in the shared memory of a block. Rows that fit in its registers need `held_bytes`,

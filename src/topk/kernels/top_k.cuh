@@ -9,8 +9,8 @@
 // - If they are too few because one value fills much of the row, as a mask's -inf does, a second
 //   pass counts that value, and a third writes the picks.
 // - If k is too large for the list, the sample gives a band of scores around the k-th. One pass
-// lists
-//   those and counts the higher ones, the list is searched, and a second pass writes the picks.
+//   lists those and counts the higher ones, the list is searched, and a second pass writes the
+//   picks. Only the kernel for clusters has this way.
 // - Otherwise the search reads the row in each of its rounds, and once more to write the picks.
 //
 // Each block of a cluster does all that for a segment of the row. They add up their histograms and
@@ -67,16 +67,10 @@ class Selection {
       return;
     }
     const Stream stream(segment_.row, shared_ + layout().rings(), threads_of(problem_));
-    Sample sample(row_, problem_.k, most_candidates(), shared_, layout());
-    Located located{};
-    if (Candidates::can_list(segment_.most_places, layout())) {
-      if (sample.is_promising()) {
-        if (from_candidates(stream, sample, located.cut)) return;
-      } else if (sample.has_promising_band()) {
-        located = locate_in_band(stream, sample);
-      }
-    }
-    if (located.cut.count == 0) located = locate_in_row(stream, located.cut);
+    KeyCut crowded{};
+    if (from_candidates(stream, crowded)) return;
+    Located located = kConfig.clustered ? locate_in_band(stream) : Located{};
+    if (located.cut.count == 0) located = locate_in_row(stream, crowded);
     write_from_row(stream, located);
   }
 
@@ -150,9 +144,11 @@ class Selection {
 
   /// Returns false, having written nothing, if the candidates are too few or too many. If a crowded
   /// key may make up for too few, it sets `crowded`, but for its count.
-  PW_INLINE bool from_candidates(const Stream& stream, Sample& sample, KeyCut& crowded) {
+  PW_INLINE bool from_candidates(const Stream& stream, KeyCut& crowded) {
+    if (!Candidates::can_list(segment_.most_places, layout())) return false;
     const int k = problem_.k;
     const Candidates candidates(shared_, layout());
+    Sample sample(row_, k, most_candidates(), shared_, layout());
     PW_NO_UNROLL
     for (int attempt = 0; attempt < kAttempts && sample.is_promising(); ++attempt) {
       sample.start(row_);
@@ -196,7 +192,10 @@ class Selection {
         Cluster::sums_of(cluster_.exchange_sums({{count, 0, 0, 0}}), cluster_.size()).at[0]);
   }
 
-  PW_INLINE Located locate_in_band(const Stream& stream, const Sample& sample) {
+  PW_INLINE Located locate_in_band(const Stream& stream) {
+    if (!Candidates::can_list(segment_.most_places, layout())) return {};
+    const Sample sample(row_, problem_.k, most_candidates(), shared_, layout());
+    if (sample.is_promising() || !sample.has_promising_band()) return {};
     const Candidates candidates(shared_, layout());
     sample.start(row_);
     stream.start();
