@@ -117,27 +117,17 @@ class Cluster {
     return sum;
   }
 
-  /// Stores a word in the first block. Any thread may call it, between an exchange and
-  /// `hand_over`.
-  PW_INLINE void send_to_first(ptx::SharedAddress target, u32 word) const {
-    if constexpr (kExists) {
-      if (size() > 1) {
-        ptx::send_to(0, target, word, barrier(kWordBox));
-        return;
-      }
-    }
-    ptx::store_shared(target, word);
+  /// Stores four words in the first of several blocks. Any thread may call it, between an exchange
+  /// and `hand_over`.
+  PW_INLINE void send_to_first(ptx::SharedAddress target, const Letter& words) const {
+    if constexpr (kExists) ptx::send_to(0, target, words, barrier(kWordBox));
   }
 
   /// The first block waits for the `bytes` that all have sent it. The cluster must then disband.
   PW_INLINE void hand_over(int bytes) const {
     if constexpr (kExists) {
-      if (size() > 1) {
-        if (rank() == 0) receive(kWordBox, turns_ >> 2, bytes);
-        return;
-      }
+      if (rank() == 0) receive(kWordBox, turns_ >> 2, bytes);
     }
-    ptx::sync_block();
   }
 
  private:

@@ -12,14 +12,19 @@ namespace pagewarp::sampling {
 /// Every thread calls each member.
 class Candidates {
  public:
-  explicit PW_INLINE Candidates(const Chunks& chunks) : chunks_(chunks) {}
+  PW_INLINE Candidates(const Problem& problem, const Chunks& chunks)
+      : problem_(problem), chunks_(chunks) {}
 
   /// Comes first, in the whole cluster. Takes the tokens from `least` up out of the selected
   /// chunks, or returns false if they are too many. Either way it may overwrite the summaries.
   PW_INLINE bool gather(Cluster& cluster, float least) {
     if (!are_likely_few()) return false;
     const int warp = (cluster.rank() * kRowWarps) + warp_index();
-    const int own = fill_tray(Chunks::run_of(warp, cluster), least);
+    int own = fill_tray(Chunks::run_of(warp, cluster), least);
+    if (cluster.size() > 1 && own % 2 == 1) {  // Tokens are sent in pairs.
+      if (lane_index() == 0) tray().set(own, {0, minus_infinity()});
+      ++own;
+    }
     const auto letters = cluster.exchange({{static_cast<u32>(own), 0, 0, 0}});
     int before = 0;
     PW_NO_UNROLL
@@ -32,13 +37,18 @@ class Candidates {
     count_ = ptx::sum_of_lanes(count_);
     before = ptx::sum_of_lanes(before);
     if (count_ > kCapacity) return false;
-    PW_NO_UNROLL
-    for (int i = lane_index(); i < own; i += 32) {
-      const Token token = tray()[i];
-      cluster.send_to_first(tokens().address(before + i), token.column);
-      cluster.send_to_first(tokens().address(before + i) + 4, ptx::bits_of(token.score));
+    if (cluster.size() > 1) {
+      PW_NO_UNROLL
+      for (int i = 2 * lane_index(); i < own; i += 64) {
+        const auto pair = ptx::load_shared<Letter>(tray().address(i));
+        cluster.send_to_first(tokens().address(before + i), pair);
+      }
+      cluster.hand_over(count_ * static_cast<int>(sizeof(Token)));
+    } else {
+      PW_NO_UNROLL
+      for (int i = lane_index(); i < own; i += 32) tokens().set(before + i, tray()[i]);
+      ptx::sync_block();
     }
-    cluster.hand_over(count_ * static_cast<int>(sizeof(Token)));
     return true;
   }
 
@@ -91,12 +101,16 @@ class Candidates {
 
  private:
   static constexpr int kCapacity = 2048;
-  static constexpr int kTraySize = kCapacity / kRowWarps;
-  static_assert(2 * kCapacity * sizeof(Token) <= kLeastSlots * kSlotBytes);
 
   static PW_INLINE SharedArray<Token> tokens() { return shared_at<Token>(RowMemory::kTopsOrLists); }
-  static PW_INLINE SharedArray<Token> tray() {
-    return {tokens().address(kCapacity + ((ptx::thread_index() >> 5) * kTraySize))};
+
+  /// The trays share what the tokens leave of the memory for lists.
+  static constexpr int tray_size(int list_slots) {
+    return ((list_slots * kSlotBytes / static_cast<int>(sizeof(Token))) - kCapacity) / kRowWarps;
+  }
+  [[nodiscard]] PW_INLINE SharedArray<Token> tray() const {
+    const int warp = ptx::thread_index() >> 5;
+    return {tokens().address(kCapacity + (warp * tray_size(problem_.list_slots)))};
   }
 
   /// If n tokens are scattered over c chunks, they leave out a share of about exp(-n / c).
@@ -107,7 +121,7 @@ class Candidates {
     return left_out < static_cast<float>(chunks_.count() - Chunks::selected());
   }
 
-  /// Returns the count, or one over kCapacity if the tray is too small.
+  /// Returns the count, or an even number over kCapacity if the tray is too small.
   [[nodiscard]] PW_INLINE int fill_tray(Run run, float least) const {
     int count = 0;
     PW_NO_UNROLL
@@ -124,7 +138,7 @@ class Candidates {
         next[i] = tray().address(count + byte_of(through - own, i));
         count += byte_of(totals, i);
       }
-      if (count > kTraySize) return kCapacity + 1;
+      if (count > tray_size(problem_.list_slots)) return 2 * kCapacity;
       PW_UNROLL
       for (int i = 0; i < 4 * kPassLoads; ++i) {
         if (!batch.passes(i)) continue;
@@ -137,6 +151,7 @@ class Candidates {
 
   static PW_INLINE int byte_of(u32 word, int i) { return static_cast<int>(word >> (8 * i) & 0xFF); }
 
+  const Problem& problem_;
   const Chunks& chunks_;
   Team team_;
   int count_ = 0;

@@ -107,7 +107,7 @@ PW_INLINE void apply_filters(const Problem& problem, Chunks& chunks, Cluster& cl
     if (cluster.rank() > 0) return;
     cluster.disband();
   }
-  Candidates candidates(chunks);
+  Candidates candidates(problem, chunks);
   if (candidates.gather(cluster, cut)) {
     if (cluster.rank() > 0) return;
     cluster.disband();
