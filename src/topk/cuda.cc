@@ -23,11 +23,17 @@ int most_places(Element type, const Problem& problem) {
   return problem.columns + (aligned ? 0 : (16 / element_bytes(type)) - 1);
 }
 
+/// By how many scores a sample may miss the k-th of a row, either way.
+float sample_margin(const Problem& problem) {
+  const auto columns = static_cast<float>(problem.columns);
+  const float k = std::min(static_cast<float>(problem.k), columns);
+  const float stretch = columns / kLeastSample;
+  return (kDeviations * std::sqrt(k * (1 - (k / columns)) * stretch)) + (kSpareRanks * stretch);
+}
+
 /// How many scores of a row are likely to reach its threshold.
 float likely_candidates(const Problem& problem) {
-  const float stretch = static_cast<float>(problem.columns) / kLeastSample;
-  const auto k = static_cast<float>(problem.k);
-  return k + (kDeviations * std::sqrt(k * stretch)) + (kSpareRanks * stretch);
+  return static_cast<float>(problem.k) + sample_margin(problem);
 }
 
 /// Whether they leave ample room in the list of a block of half the size.
@@ -35,16 +41,24 @@ bool fits_half_a_list(const Problem& problem) {
   return 1.35F * likely_candidates(problem) <= SharedLayout{kMaxThreads / 2}.capacity();
 }
 
+/// How many lists they fill, with the sample's slack.
+float lists_of_candidates(const Problem& problem) {
+  return 1.125F * likely_candidates(problem) / SharedLayout{kMaxThreads}.capacity();
+}
+
 /// Four or eight blocks share a row if their SMs would be idle. On an H100, two save no more than
-/// their exchanges cost, so they share it only if it takes both their lists.
+/// their exchanges cost. So they share it only if its candidates overflow a list, and then if their
+/// SMs would be idle too, or if its band overflows a list as well.
 int cluster_of(Element type, const Problem& problem, const DeviceLimits& limits) {
   constexpr int kCapacity = SharedLayout{kMaxThreads}.capacity();
   const int useful = 1 << log2_of(ceil_div(most_places(type, problem), kCapacity));
   const int idle = limits.sms * 7 / 8 / problem.rows;  // Clusters cannot use every SM.
   const int most = std::min({kMaxCluster, useful, idle});
   if (most >= 4) return static_cast<int>(std::bit_floor(static_cast<unsigned>(most)));
-  const float lists = 1.125F * likely_candidates(problem) / kCapacity;  // With the sample's slack.
-  return lists > 1 && lists <= 2 ? 2 : 1;
+  const float candidates = lists_of_candidates(problem);
+  const float fewest = std::min(candidates, 2.5F * sample_margin(problem) / kCapacity);
+  if (candidates <= 1 || fewest > 2) return 1;
+  return fewest > 1 || 2 * problem.rows <= limits.sms ? 2 : 1;
 }
 
 /// Smaller blocks, of which an SM holds several, fill each other's waits.
@@ -60,8 +74,10 @@ Kernel kernel_to_launch(CudaDevice& device, Element type, const Problem& problem
     short_rows.shared_bytes = SharedLayout{short_rows.threads}.held_bytes();
     return short_rows;
   }
-  shared_rows.cluster = limits.hopper_kernels ? cluster_of(type, problem, limits) : 1;
-  if (shared_rows.cluster > 1) return shared_rows;
+  if (limits.hopper_kernels) {
+    shared_rows.cluster = cluster_of(type, problem, limits);
+    if (shared_rows.cluster > 1 || lists_of_candidates(problem) > 1) return shared_rows;
+  }
   if (long_rows.threads == kMaxThreads && problem.rows > limits.sms && fits_half_a_list(problem)) {
     long_rows.threads /= 2;
     long_rows.shared_bytes = (long_rows.shared_bytes + SharedLayout::kFixedBytes) / 2;
