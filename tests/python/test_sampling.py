@@ -12,7 +12,7 @@ from harness.targets import every_kernel_set, storage_of
 from pagewarp import _sampling
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
-# Temperature, top-k, top-p, min-p. A top-k of 600 is past what a block ranks.
+# Temperature, top-k, top-p, min-p.
 MIXES = [
     (1.0, 0, 1.0, 0.0),
     (0.0, 5, 0.5, 0.1),
@@ -194,6 +194,16 @@ def test_tops_that_mislead(target):
     settings = {"top_k": torch.tensor([200, 100]), "top_p": 0.99}
     check_filtered(target, scores, **settings)
     check_draws(target, scores, **settings)
+
+
+@pytest.mark.parametrize("chunks", [129, 258])
+def test_a_second_look_forgets_the_list_of_the_first(target, chunks):
+    """After too high a guess all chunks are dealt again, and some warps then get none."""
+    scores = logits(1, 128 * chunks - 23, spread=0.5)
+    scores[:, ::128] += 6
+    for top_k in chunks * 3 // 4, chunks - 8:
+        check_filtered(target, scores, top_k=top_k)
+    check_draws(target, scores.expand(16, -1), top_k=chunks - 8)
 
 
 @pytest.mark.parametrize("top_k", [20, 130, 600])

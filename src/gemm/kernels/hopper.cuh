@@ -1,8 +1,8 @@
 // The main loop of every product on Hopper.
 //
-// Blocks are persistent. A loading warpgroup fills a ring of stages by TMA, and runs ahead into the
-// next tile. Each other warpgroup multiplies its own slabs of rows, and writes them. With few
-// tokens the weights are the rows, so that little of a product is padding.
+// Blocks are persistent, unless a cluster adds up their splits. A loading warpgroup fills a ring of
+// stages by TMA, and runs ahead into the next tile. Each other warpgroup multiplies its own slabs
+// of rows, and writes them. With few tokens the weights are the rows, so that little is padding.
 //
 // A format of weights is a struct with:
 //   Sum            float or int

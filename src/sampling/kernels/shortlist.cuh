@@ -25,7 +25,8 @@ PW_INLINE u64 mass_in(const Letter& parts) {
   return mass;
 }
 
-/// Every thread of the cluster calls each member, and no call has a lower bound than the last.
+/// Every thread of the cluster calls each member, and no call has a lower bound than the last,
+/// except after `start_over`.
 class Shortlist {
  public:
   /// Of the chunks that are selected. It overwrites their summaries.
@@ -52,6 +53,7 @@ class Shortlist {
   /// Lets the next call have any bound. Returns that it can.
   PW_INLINE bool start_over() {
     chunks_.select_all();
+    end_ = first_slot();  // This warp may now have no chunks, and so never fill its list again.
     whole_ = false;
     return true;
   }
