@@ -159,6 +159,7 @@ def test_every_range_of_tokens(target, bits):
     ],
 )
 def test_the_tiles_of_large_products(target, monkeypatch, shape):
+    shape += ",warpgroups=2,blocks_per_sm=1"
     monkeypatch.setenv("PAGEWARP_TUNE", "gemm." + shape.replace(",", ",gemm."))
     check(target, random_layer(264, 328), 200)
 
