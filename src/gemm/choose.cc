@@ -63,11 +63,6 @@ int nearest_divisor(int count, int wanted) {
   return best;
 }
 
-i64 tiles_of(const Shape& shape, int tokens, int channels) {
-  return i64{ceil_div(tokens, shape.tile_tokens())} *
-         ceil_div(channels, shape.tile_channels() * shape.cluster);
-}
-
 /// The proposed splits, cut to what the depth, the shared memory and the workspace allow.
 Splits possible_splits(const Config& config, Splits splits, const Sizes& sizes,
                        const DeviceLimits& limits, std::size_t workspace_bytes) {

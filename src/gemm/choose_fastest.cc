@@ -30,9 +30,10 @@ void for_each_split(const Shape& shape, const Estimate& estimate, int most,
   };
   for (const int half_waves : {1, 2, 4, 6}) offer(half_waves * slots / 2 / tiles, 0, false);
 
-  // Clusters must all run at once, and those of over two blocks cannot use every SM.
+  // Clusters must all run at once.
   const int room_bytes = limits.shared_bytes_for(shape.blocks_per_sm) / 2;
-  for (int count = 2; count <= most && tiles * count <= (count == 2 ? slots : slots * 7 / 8);
+  for (int count = 2;
+       count <= most && tiles * count <= (count == 2 ? slots : usable_by_large_clusters(slots));
        ++count) {
     if (cluster_can_sum(shape, count, room_bytes)) offer(count, 0, true);
   }

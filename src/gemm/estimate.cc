@@ -11,7 +11,7 @@ namespace pagewarp::gemm {
 namespace {
 
 // These and the tiles' steps are fitted to an H100's times for the sweep's products, each timed
-// with every tile and way to split it, so that the least estimate falls on the least time.
+// with every likely tile and way to split it, so that the least estimate falls on the least time.
 constexpr double kIdleNs = 292;  ///< If no slot had a block to fetch weights ahead.
 constexpr double kMemoryBytesPerNs = 3850;
 constexpr double kL2BytesPerNs = 11760;
@@ -89,10 +89,9 @@ double Estimate::ns(const Splits& splits) const {
   if (splits.need_workspace() && parts * part_bytes_ > kMostWorkspaceBytes)
     return std::numeric_limits<double>::infinity();
 
-  // The parts run beside the whole tiles that full waves leave. Clusters of over two blocks cannot
-  // use every SM.
+  // The parts run beside the whole tiles that full waves leave.
   const int beside = whole % slots_;
-  const bool crowded = splits.in_cluster && count > 2 && 8 * parts > 7 * sms_;
+  const bool crowded = splits.in_cluster && count > 2 && parts > usable_by_large_clusters(sms_);
   double ns = waves_ns(whole - beside, steps_, false) + waves_ns(beside + parts, steps, crowded);
   if (beside > 0) ns += (steps_ - steps) * step_ns(beside, false);
   ns += kIdleNs * greater(slots_ - whole - parts, 0) / slots_;

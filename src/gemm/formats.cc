@@ -63,8 +63,7 @@ int most_splits(const Form& form, const Sizes& sizes) {
 
 Splits splits_to_fill(const Form& form, const Shape& shape, const Sizes& sizes,
                       const DeviceLimits& limits) {
-  const i64 tiles = i64{ceil_div(sizes.tokens, shape.tile_tokens())} *
-                    round_up(ceil_div(sizes.channels, shape.tile_channels()), shape.cluster);
+  const i64 tiles = tiles_of(shape, sizes.tokens, sizes.channels) * shape.cluster;
   const auto filling = static_cast<int>(i64{limits.sms} * shape.blocks_per_sm / tiles);
   return {clamp(filling, 1, most_splits(form, sizes))};
 }

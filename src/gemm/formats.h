@@ -17,6 +17,12 @@ struct Sizes {
   [[nodiscard]] int busy_expert_tokens() const;
 };
 
+/// Of a product without experts. A cluster's tiles count as one.
+constexpr i64 tiles_of(const Shape& shape, int tokens, int channels) {
+  return i64{ceil_div(tokens, shape.tile_tokens())} *
+         ceil_div(channels, shape.tile_channels() * shape.cluster);
+}
+
 /// How the depth is divided between blocks.
 struct Splits {
   int count = 1;

@@ -36,4 +36,8 @@ DeviceLimits apply_kernel_set(DeviceLimits limits);
 /// The same, for a given value of that variable. Both throw ValueError for any other value.
 DeviceLimits apply_kernel_set(DeviceLimits limits, std::string_view kernel_set);
 
+/// Of so many SMs, or places for blocks on them, those that clusters of over two blocks can count
+/// on. A cluster must lie within one group of SMs, so some are left over.
+constexpr int usable_by_large_clusters(int places) { return places * 7 / 8; }
+
 }  // namespace pagewarp

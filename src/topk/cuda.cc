@@ -52,7 +52,7 @@ float lists_of_candidates(const Problem& problem) {
 int cluster_of(Element type, const Problem& problem, const DeviceLimits& limits) {
   constexpr int kCapacity = SharedLayout{kMaxThreads}.capacity();
   const int useful = 1 << log2_of(ceil_div(most_places(type, problem), kCapacity));
-  const int idle = limits.sms * 7 / 8 / problem.rows;  // Clusters cannot use every SM.
+  const int idle = usable_by_large_clusters(limits.sms) / problem.rows;
   const int most = std::min({kMaxCluster, useful, idle});
   if (most >= 4) return static_cast<int>(std::bit_floor(static_cast<unsigned>(most)));
   const float candidates = lists_of_candidates(problem);
